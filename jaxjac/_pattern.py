@@ -225,4 +225,4 @@ def _stored_entries(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
 def _without_values(matrix: Any) -> Any:
     """The values may be tracers, and don't matter."""
     (values, *rest), treedef = jax.tree.flatten(matrix)
-    return treedef.unflatten([np.ones(values.shape, np.float32), *rest])
+    return jax.tree.unflatten(treedef, [np.ones(values.shape, np.float32), *rest])
