@@ -42,14 +42,14 @@ class Coloring:
         """The forward pass of each column, or -1 if it needs none. None in mode "rev"."""
         if self._sides is not None:
             return self._sides[0]
-        return None if self.mode == "rev" else _cyclic_colors(self.pattern, axis=1)
+        return None if self.mode == "rev" else cyclic_colors(self.pattern, axis=1)
 
     @functools.cached_property
     def row_colors(self) -> np.ndarray | None:
         """The reverse pass of each row, or -1 if it needs none. None without reverse passes."""
         if self._sides is not None:
             return self._sides[1]
-        return _cyclic_colors(self.pattern, axis=0) if self.mode == "rev" else None
+        return cyclic_colors(self.pattern, axis=0) if self.mode == "rev" else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the coloring and its pattern to one .npz file, at exactly `path`, atomically."""
@@ -146,11 +146,20 @@ def compact(colors: np.ndarray) -> np.ndarray:
     return np.append(np.cumsum(used) - 1, -1).astype(np.int32)[colors]
 
 
+def stack(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Two colorings of separate columns as one, in which they share no color."""
+    return np.where(second < 0, first, second + np.int32(count(first)))
+
+
 def alone(lines: np.ndarray, colors: np.ndarray) -> np.ndarray:
     """Which entries have a color that no other entry of their line (row or column) has."""
     keys = lines.astype(np.int64) * (count(colors) + 1) + (colors + 1)
     if keys.max(initial=0) > 8 * keys.size:  # counting would take far more memory than sorting
         keys = np.unique(keys, return_inverse=True)[1]
+    met = np.zeros(keys.max(initial=0) + 1, bool)
+    met[keys] = True
+    if np.count_nonzero(met) == keys.size:  # the usual case, and much quicker than counting
+        return colors >= 0
     return (np.bincount(keys) == 1)[keys] & (colors >= 0)
 
 
@@ -172,12 +181,12 @@ def _recovers(
 
 
 def _uses_every_residue(pattern: Pattern, mode: str) -> bool:
-    colors = _cyclic_colors(pattern, axis=int(mode != "rev"))
+    colors = cyclic_colors(pattern, axis=int(mode != "rev"))
     full = cyclic(pattern, mode).num_colors
     return count(colors) == full and np.array_equal(colors, compact(colors))
 
 
-def _cyclic_colors(pattern: Pattern, axis: int) -> np.ndarray:
+def cyclic_colors(pattern: Pattern, axis: int) -> np.ndarray:
     index = np.arange(pattern.shape[axis], dtype=np.int32)
     used = np.zeros(index.size, bool)
     if is_full_band(pattern):
