@@ -1,6 +1,5 @@
 """The package's error and warning."""
 
-import os
 import sys
 import warnings
 
@@ -11,17 +10,21 @@ class SparsityError(ValueError):
     """A pattern, a format or an operand doesn't fit what was asked of it."""
 
 
+class ModeError(SparsityError, TypeError):
+    """A function has no forward mode. Dense JAX raises a `TypeError` there."""
+
+
 class SparsityWarning(UserWarning):
     """The result is right, but denser or slower than it could be."""
 
 
-def is_library_file(path: str) -> bool:
+def is_library_file(path: str, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
     """Whether `path` belongs to JAX, this package or their peers, and so not to the user."""
-    for name in _LIBRARIES:
+    for name in libraries:
         file = getattr(sys.modules.get(name), "__file__", None)
         if file and path.startswith(file.removesuffix("__init__.py")):
             return True
-    return os.path.basename(path).startswith("<frozen ")
+    return path.startswith("<frozen ")
 
 
 def warn(message: str) -> None:

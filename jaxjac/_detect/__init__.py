@@ -1,0 +1,18 @@
+"""From the program of a derivative to its pattern, on the host and at trace time."""
+
+from . import messages
+from .constants import fingerprint, is_readable
+from .detect import DEFAULT_MAX_NNZ, Detection, Findings, detect, judge
+from .symmetry import has_symmetric_hessian
+
+__all__ = [
+    "DEFAULT_MAX_NNZ",
+    "Detection",
+    "Findings",
+    "detect",
+    "fingerprint",
+    "has_symmetric_hessian",
+    "is_readable",
+    "judge",
+    "messages",
+]

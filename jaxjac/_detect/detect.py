@@ -1,0 +1,146 @@
+"""Finding a pattern, once for each program and set of constants that it relies on."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._errors import SparsityError
+from .._pattern import Pattern, from_csr, full_band
+from .._trace import Derivative, Op, Program, Traced
+from . import messages
+from .constants import Ledger, fingerprint, is_readable
+from .expand import TooDense, expand, visited
+from .graph import Graph, Group
+from .interpreter import Interpreter
+from .linearity import Linearity, linearity
+from .value import Value, move_together
+
+DEFAULT_MAX_NNZ = 2**28
+CACHE_SIZE = 64
+CACHE_NNZ = 2**27  # over all cached patterns but the newest
+
+
+class Findings(NamedTuple):
+    """What is known about one side of a derivative before its pattern is."""
+
+    derivative: Derivative
+    constants: Mapping[int, Any]
+    mode: str
+    program: Program
+    linearity: Linearity
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Detection:
+    """A pattern, and what it takes to use it. It refers to no tracer and to no program."""
+
+    pattern: Pattern
+    pins: dict[int, Any]  # what the evaluated program must hold for the pattern to be right
+    facts: dict[tuple[int, str], bytes]  # digests of the constants that were relied on
+    notes: dict[tuple[str, int], int]  # by kind, and by the first output of the operation
+
+    def holds_for(self, constants: Mapping[int, Any]) -> bool:
+        facts = self.facts.items()
+        return all(fingerprint(constants[v], kind) == digest for (v, kind), digest in facts)
+
+
+_cache: collections.OrderedDict[Detection, Any] = collections.OrderedDict()  # to their keys
+_lock = threading.Lock()
+
+
+def judge(traced: Traced, mode: str) -> Findings:
+    """The quick part: whether the derivative can be evaluated, and compressed."""
+    derivative, constants = traced.derivative, traced.constants()
+    program = derivative.linear_part(mode)
+    return Findings(
+        derivative, constants, mode, program, linearity(derivative, program, mode, constants)
+    )
+
+
+def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = False) -> Detection:
+    """The pattern of the Jacobian, whichever side `findings` is about.
+
+    `fused` is how inexact arithmetic is folded (see `Ledger`). With `blame`, the notes also name
+    what built the fullest row.
+    """
+    constants, verdict = findings.constants, findings.linearity
+    readable = frozenset(v for v, constant in constants.items() if is_readable(constant))
+    key = findings.derivative.key, findings.mode, verdict.vanishes, readable, max_nnz, fused, blame
+    key = hash(key), key  # most comparisons stop at the hash
+    with _lock:
+        candidates = [found for found, its_key in reversed(_cache.items()) if its_key == key]
+    found = next((found for found in candidates if found.holds_for(constants)), None)
+    if found is None:
+        with jax.core.eval_context():
+            found = _detect(findings, max_nnz, fused, blame)
+    with _lock:
+        _cache[found] = key
+        _cache.move_to_end(found)
+        while len(_cache) > CACHE_SIZE or sum(x.pattern.nnz for x in [*_cache][:-1]) > CACHE_NNZ:
+            _cache.popitem(last=False)
+    return found
+
+
+def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detection:
+    derivative, program = findings.derivative, findings.program
+    side, ledger = derivative.sides[findings.mode], Ledger(fused)
+    shape, floor = (side.target.size, side.source.size), side.source.size + 1
+    everything = full_band(shape, range(-shape[0], shape[1]))
+    if not findings.linearity.vanishes:  # any seed may then show up anywhere
+        if everything.nnz > max_nnz:
+            raise SparsityError(messages.refuse_nonlinear(findings.linearity.culprit, max_nnz))
+        return Detection(everything.T if findings.mode == "rev" else everything, {}, {}, {})
+
+    graph = Graph(side.source.size, max(max_nnz, DEFAULT_MAX_NNZ // 4))
+    interpreter = Interpreter(
+        graph,
+        tangents=findings.linearity.tangents,
+        types=derivative.types,
+        constants=findings.constants,
+        ledger=ledger,
+    )
+    seeds = {
+        v: Value(leaf.shape, [np.arange(start + 1, stop + 1, dtype=np.int32).reshape(leaf.shape)])
+        for v, leaf, (start, stop) in zip(
+            side.seeds, side.source.leaves, side.source.bounds, strict=True
+        )
+    }
+    args = [seeds.pop(v) if v in seeds else interpreter.unknown(v) for v in program.inputs]
+    results = iter(interpreter.run(program, args))
+    parts = [
+        Value((leaf.size,)) if v is None else next(results).reshape(leaf.size)
+        for v, leaf in zip(side.results, side.target.leaves, strict=True)
+    ]
+    result = parts[0] if len(parts) == 1 else move_together(_concatenate, Value((0,)), *parts)
+
+    notes = interpreter.notes
+    try:
+        indptr, nodes = expand(graph, result, floor, max_nnz)
+    except TooDense as dense:
+        notes |= _merges(visited(graph, result, floor, dense.row))
+        size = shape[::-1] if findings.mode == "rev" else shape
+        raise SparsityError(messages.refuse_dense(size, max_nnz, notes)) from None
+    if blame and nodes.size:
+        notes |= _merges(visited(graph, result, floor, int(np.diff(indptr).argmax())))
+    nodes -= 1
+    pattern = from_csr(shape, indptr, nodes)
+    return Detection(
+        pattern.T if findings.mode == "rev" else pattern,
+        ledger.pins,
+        ledger.facts,
+        {(kind, op.outputs[0]): size for (kind, op), size in notes.items()},
+    )
+
+
+def _concatenate(*slots: np.ndarray) -> np.ndarray:
+    return np.concatenate(slots)
+
+
+def _merges(groups: list[Group]) -> dict[tuple[str, Op], int]:
+    ordered = sorted(groups, key=lambda group: group.weight)
+    return {("merge", group.op): group.weight for group in ordered if group.op and group.weight > 1}

@@ -1,0 +1,98 @@
+"""Telling users what detection found, by the lines of their own code."""
+
+from collections.abc import Mapping
+
+from .._errors import warn
+from .._trace import Op, Program
+
+Notes = Mapping[tuple[str, Op], int]
+
+TRACED_INDEX_REMEDY = (
+    "Close over the indices as a NumPy array, or find the pattern once from concrete ones, "
+    "outside jit, and pass it on: sparsity=jacobian_sparsity(...)."
+)
+
+
+def locate(notes: Mapping[tuple[str, int], int], program: Program) -> Notes:
+    """Attach cached notes to this call's program, whose source lines may be other ones."""
+    ops = {op.outputs[0]: op for op in program.walk() if op.outputs} if notes else {}
+    return {(kind, ops[v]): size for (kind, v), size in notes.items()}
+
+
+def warn_about(notes: Notes) -> None:
+    """One warning for each unknown primitive, and one for all indices that arrive as tracers."""
+    unknown = {op.name: op for kind, op in reversed([*notes]) if kind == "unknown"}
+    for name, op in unknown.items():
+        warn(
+            f"There is no sparsity rule for the primitive '{name}' at {op.source}, so each of its "
+            "outputs is taken to depend on all of its inputs. The Jacobian is right, but may be "
+            "denser than it need be. If you know the pattern, pass it as sparsity=."
+        )
+    traced = [op for (kind, op), size in notes.items() if kind == "traced index" and size > 1]
+    if traced:
+        warn(
+            f"The indices at {traced[0].source} arrive as a tracer, so they may point anywhere "
+            f"along their axis. The Jacobian is right, but dense there. {TRACED_INDEX_REMEDY}"
+        )
+
+
+def warn_nonlinear(culprit: Op | None) -> None:
+    warn(
+        f"{_nonlinear(culprit)} Seeds can't be added together then, so every column or row takes "
+        "a pass of its own, as in dense JAX. For speed, make the rule linear."
+    )
+
+
+def refuse_nonlinear(culprit: Op | None, max_nnz: int) -> str:
+    return (
+        f"{_nonlinear(culprit)} No entry can be ruled out then, and that makes more than "
+        f"max_nnz={max_nnz}. Make the rule linear, pass sparsity=, or raise max_nnz."
+    )
+
+
+def refuse_dense(shape: tuple[int, int], max_nnz: int, notes: Notes) -> str:
+    merged = {op for kind, op in notes if kind == "merge"}
+    traced = [op for kind, op in notes if kind == "traced index" and op in merged]
+    if traced:
+        cause = f"The indices at {traced[0].source} arrive as a tracer, so they may point anywhere."
+        remedy = f"{TRACED_INDEX_REMEDY} Or raise max_nnz."
+    else:
+        lines = describe(notes, least=2)[:3]
+        cause = "What makes it dense:" + "".join(f"\n  {line}" for line in lines) if lines else ""
+        remedy = (
+            "If the derivative of a global term can be neglected, wrap it in "
+            "jax.lax.stop_gradient; if not, make it an unknown with an equation of its own. If "
+            "you know a sparser pattern, pass sparsity=. If you have the memory, raise max_nnz."
+        )
+    size = f"The {shape[0]} × {shape[1]} Jacobian has more than max_nnz={max_nnz} entries."
+    return f"{size} {cause}\n{remedy}"
+
+
+def describe(notes: Notes, least: int) -> list[str]:
+    """A line for each place that merges, or spreads, at least `least` elements; largest first."""
+    lines = {}
+    for (kind, op), size in sorted(notes.items(), key=lambda x: (-x[1], x[0][0] != "merge")):
+        if size < least or kind not in ("merge", "spread"):
+            continue
+        if kind == "spread":
+            what = f"spreads one element over {size}"
+        elif op.name in ("scan", "while"):
+            what = "carries dependence from step to step"
+        else:
+            what = f"merges {size} elements into one"
+        for reason, text in _REASONS.items():
+            what += text if (reason, op) in notes else ""
+        lines.setdefault((op.source, kind), f"{op.source}: {op.name} {what}")
+    return list(lines.values())
+
+
+_REASONS = {
+    "index": ", as its indices depend on data",
+    "traced index": ", as its indices arrive as a tracer",
+    "unknown": ", as it has no sparsity rule",
+}
+
+
+def _nonlinear(culprit: Op | None) -> str:
+    place = f" ('{culprit.name}' at {culprit.source})" if culprit else ""
+    return f"A custom derivative rule is not linear in its tangents{place}."
