@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -207,7 +206,7 @@ def _try(call: Call, mode: str, options: Options) -> tuple[Traced, Findings] | N
 
 def _warn_if_wasteful(call: Call, options: Options, coloring: Coloring) -> None:
     passes = coloring.num_colors
-    if passes < MANY or passes < WASTEFUL * _mixed_bound(coloring.pattern):
+    if passes < MANY or passes < WASTEFUL * lower_bound(coloring.pattern, "auto"):
         return
     fewest = color(coloring.pattern, "auto").num_colors
     if passes >= WASTEFUL * fewest and _try(call, "both", options):
@@ -216,11 +215,6 @@ def _warn_if_wasteful(call: Call, options: Options, coloring: Coloring) -> None:
             f"{NAMES[options.mode]} needs {passes} passes for this Jacobian, which has a dense "
             f"{line}. sparse_jacobian takes the same arguments, and needs {fewest}."
         )
-
-
-@functools.lru_cache(maxsize=8)
-def _mixed_bound(pattern: Pattern) -> int:
-    return lower_bound(pattern, "auto")
 
 
 def _one_hot(pattern: Pattern, mode: str) -> Coloring:

@@ -245,7 +245,8 @@ class Result(Computed):
             return super()._support()
         supports = [self.operands[i].support() for i in chosen]
         full = [support is None for support in supports]
-        if all(full) or (any(full) and op.name in primitives.SUMS):
+        makes_zeros = op.name == "gather" and op.params["fill_value"] == 0
+        if (all(full) and not makes_zeros) or (any(full) and op.name in primitives.SUMS):
             return None
         operands = list(self.operands)
         for i, support in zip(
@@ -299,34 +300,6 @@ class Varying(Lazy):
         return self.part(self.source.indices())
 
 
-class Deferred(Lazy):
-    """A result of a call, branch or loop without tangents. `options()` returns ways to know it."""
-
-    __slots__ = ("cached", "options")
-
-    def __init__(
-        self, aval: Any, operands: Sequence[Value], options: Callable[[], Sequence[Value]]
-    ):
-        super().__init__(aval.shape, operands)
-        self.known, self.rounded = True, getattr(aval.dtype, "kind", "") not in "biu"
-        self.options, self.cached = options, None  # type: ignore[var-annotated]
-
-    def _first(self, question: Callable[[Value], Any]) -> Any:
-        if self.cached is None:
-            self.cached = self.options()
-        return next((a for a in map(question, self.cached) if a is not None), None)
-
-    def _value(self) -> Any:
-        return self._first(lambda option: option.value())
-
-    def _support(self) -> np.ndarray | None:
-        return self._first(lambda option: option.support())
-
-    def _indices(self) -> np.ndarray:
-        indices = self._first(lambda option: option.indices())
-        return super()._indices() if indices is None else indices
-
-
 class Choice(Lazy):
     """One of several values, with no telling which."""
 
@@ -335,6 +308,9 @@ class Choice(Lazy):
     def __init__(self, cases: Sequence[Value]):
         super().__init__(cases[0].shape, cases)
         self.cases = cases
+
+    def _needs(self, kind: str) -> Sequence[Value]:
+        return self.cases if kind != "indices" else ()
 
     def _value(self) -> Any:
         first, *rest = (case.value() for case in self.cases)

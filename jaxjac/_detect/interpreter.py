@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from .. import _compat
 from .._trace import Op, Program, bind
 from .._trace.convert import Converter
 from . import primitives, rules
-from .constants import Computed, Deferred, Leaf, Ledger, Result, is_readable, zero_operands
+from .constants import Computed, Leaf, Ledger, Result, is_readable, zero_operands
 from .context import RULES, Context, Scope
 from .graph import OneSeed
 from .primitives import Fidelity
@@ -27,7 +28,7 @@ class Interpreter(Scope):
 
     def __post_init__(self) -> None:
         self._leaves: dict[int, Value] = {}
-        self._fidelities: dict[Op, Fidelity] = {}
+        self._slices: dict[tuple[Op, int], Any] = {}
         self._masks = Context(OneSeed(self.graph.max_edges))
 
     def run(self, program: Program, args: Sequence[Value], **changes: Any) -> list[Value]:
@@ -54,13 +55,13 @@ class Interpreter(Scope):
         return self._leaves[v]
 
     def _apply(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if self.tangents.isdisjoint(op.outputs):
-            return self._fold(op, operands)
         self.graph.op = op
-        if not any(all(_shape(aval)) for aval in op.types):
-            return [Value(_shape(aval)) for aval in op.types]
         if op.bodies:
             return self._call(op, operands)
+        if self.tangents.isdisjoint(op.outputs):
+            return self._fold(op, operands)
+        if not any(all(_shape(aval)) for aval in op.types):
+            return [Value(_shape(aval)) for aval in op.types]
         if self.exchange and (results := self.exchange(op, operands)):
             return results
         if not (sizes := [x.size for x in operands if x.slots]):
@@ -74,98 +75,92 @@ class Interpreter(Scope):
         return results
 
     def _call(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
-        if op.name in rules.WITH_BODIES:
+        """The results of an operation with bodies."""
+        is_loop, is_primal = op.name in ("scan", "while"), self.tangents.isdisjoint(op.outputs)
+        if is_primal and (is_loop or op.name == "shard_map"):
+            results: Sequence[Value] = [Value(_shape(aval)) for aval in op.types]
+        elif op.name in rules.WITH_BODIES:
             results = self.apply_rule(op, operands)
         else:
-            results = self.run(
-                op.bodies[0], operands, pinnable=self.pinnable and op.name == "remat2"
-            )
-        if op.name != "scan" or self.tangents.issuperset(op.outputs):
-            return results
-        folded = self._fold(op, operands)
-        return [
-            x if v in self.tangents else y
-            for v, x, y in zip(op.outputs, results, folded, strict=True)
+            pinnable = self.pinnable and op.name == "remat2"
+            results = self.run(op.bodies[0], operands, pinnable=pinnable)
+
+        # Stepping through may have left unknown what follows from the known operands alone.
+        missing = [
+            i for i, v in enumerate(op.outputs) if v not in self.tangents and not results[i].known
         ]
+        if not missing or not (is_loop or all(x.known for x in operands)):
+            return results
+        results, reasons = list(results), _reasons(op, [x.reason for x in operands])
+        for i in missing:
+            if reasons[i]:
+                results[i] = Value(results[i].shape, reason=reasons[i])
+            elif whole := self._whole(op, i, operands):
+                results[i] = whole
+        return results
 
     def _fold(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
-        """The results of an operation without tangents."""
-        if op.bodies:
-            options = functools.partial(self._options, op, operands, self.levels, self.pinnable)
-            inside = functools.cache(
-                functools.partial(self._inside, op, operands, self.levels, self.pinnable)
-            )
-            return [
-                Deferred(aval, operands, functools.partial(options, inside, i))
-                if hasattr(aval, "shape")
-                else Value(())
-                for i, aval in enumerate(op.types)
-            ]
+        """The results of an elementary operation without tangents."""
         if op.name in primitives.COPIES and len(operands) == len(op.types):
             return operands
-        if op not in self._fidelities:
-            self._fidelities[op] = primitives.fidelity(op)
-        fidelity = self._fidelities[op]
+        fidelity = primitives.fidelity(op)
         if fidelity != Fidelity.IMPURE and (all(x.known for x in operands) or zero_operands(op)):
             masks = self._masks.apply_rule
             return [
                 Result(self.ledger, op, i, operands, fidelity, self.pinnable, masks)
                 for i in range(len(op.types))
             ]
-        reason = functools.reduce(int.__or__, (x.reason for x in operands), 0)
-        return [Value(_shape(aval), reason=reason or DATA) for aval in op.types]
+        reason = _join(x.reason for x in operands) or DATA
+        return [Value(_shape(aval), reason=reason) for aval in op.types]
 
-    def _inside(
-        self, op: Op, operands: Sequence[Value], levels: int, pinnable: bool
-    ) -> Sequence[Value]:
-        """The results of a call or a branch, found by looking into it."""
-        before = self.levels, self.pinnable
-        self.levels, self.pinnable = levels, pinnable
-        results = self._call(op, operands)
-        self.levels, self.pinnable = before
-        return results
+    def _whole(self, op: Op, index: int, operands: Sequence[Value]) -> Value | None:
+        """One result of `op`, computed by JAX from just the operands that it needs."""
+        if (op, index) not in self._slices:
+            self._slices[op, index] = _slice(op, index)
+        if (found := self._slices[op, index]) is None:
+            return None
+        jaxpr, used, fidelity = found
 
-    def _options(
-        self,
-        op: Op,
-        operands: Sequence[Value],
-        levels: int,
-        pinnable: bool,
-        inside: Any,
-        index: int,
-    ) -> list[Value]:
-        options = [] if op.name in ("scan", "shard_map") else [inside()[index]]
-        if op.name == "scan" or all(x.known for x in operands):
-            options += self._whole(op, index, operands, pinnable)
-        return options
+        def function(arrays: Sequence[Any]) -> Any:
+            for v in set().union(*(body.constants() for body in op.bodies)):
+                self._leaf(v).value()  # enters it in the ledger
+            return jax.core.eval_jaxpr(jaxpr, (), *arrays)[0]
 
-    def _whole(self, op: Op, index: int, operands: Sequence[Value], pinnable: bool) -> list[Value]:
-        """One result of `op`, as a function of just the operands that it needs."""
-        if op.eqn.effects or len(op.outputs) > len(op.eqn.outvars) or op.name == "shard_map":
-            return []
-        avals = [v.aval for v in op.eqn.invars]
-        whole, constants = _compat.split_constants(
-            jax.make_jaxpr(lambda *xs: bind(op, xs)[index])(*avals)
-        )
-        if constants:
-            return []
-        jaxpr, used = dce_jaxpr(whole, [True])
         needed = [x for x, use in zip(operands, used, strict=True) if use]
-        if not all(x.known for x in needed):
-            return [
-                Value(
-                    op.types[index].shape,
-                    reason=functools.reduce(int.__or__, (x.reason for x in needed)),
-                )
-            ]
-        fidelity = max(
-            map(primitives.fidelity, Converter().convert(jaxpr).ops), default=Fidelity.EXACT
-        )
-        for v in {v for body in op.bodies for v in body.constants()}:
-            self._leaf(v).value()  # enters them in the ledger
-        function = lambda arrays: jax.core.eval_jaxpr(jaxpr, (), *arrays)[0]
-        variable = op.outputs[index] if pinnable else None
-        return [Computed(self.ledger, variable, op.types[index].shape, function, needed, fidelity)]
+        variable = op.outputs[index] if self.pinnable else None
+        return Computed(self.ledger, variable, op.types[index].shape, function, needed, fidelity)
+
+
+def _slice(op: Op, index: int) -> tuple[Any, list[bool], Fidelity] | None:
+    """A jaxpr for one result of `op`, the operands that it takes, and its fidelity."""
+    if op.eqn.effects or len(op.outputs) > len(op.eqn.outvars):  # the extra ones are refs
+        return None
+    traced = jax.make_jaxpr(lambda *xs: bind(op, xs)[index])(*(v.aval for v in op.eqn.invars))
+    whole, constants = _compat.split_constants(traced)
+    if constants:
+        return None
+    jaxpr, used = dce_jaxpr(whole, [True])
+    ops = Converter().convert(jaxpr).ops
+    return jaxpr, used, max(map(primitives.fidelity, ops), default=Fidelity.EXACT)
+
+
+def _reasons(op: Op, args: list[int]) -> list[int]:
+    """Why each result is unknown, or 0 if it isn't, from the same for the operands."""
+    run = lambda body, args: body.interpret(args, lambda _: 0, _reasons)
+    if op.name == "scan" and op.bodies:
+        state, before = list(args), None
+        while state != before:
+            before, results = list(state), run(op.bodies[0], state)
+            for i, j in op.params["carried"]:
+                results[j] = state[i] = state[i] | results[j]
+        return results
+    if op.bodies and op.name not in rules.WITH_BODIES:
+        return run(op.bodies[0], args)
+    return [_join(args) | DATA * (primitives.fidelity(op) == Fidelity.IMPURE)] * len(op.outputs)
+
+
+def _join(reasons: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, reasons, 0)
 
 
 def _shape(aval: Any) -> tuple[int, ...]:

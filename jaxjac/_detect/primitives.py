@@ -1,6 +1,7 @@
 """What is known about JAX's primitives, by family."""
 
 import enum
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -123,7 +124,16 @@ class Fidelity(enum.IntEnum):
     IMPURE = 3  # it can't be evaluated ahead of time
 
 
+_fidelities: weakref.WeakKeyDictionary[Op, Fidelity] = weakref.WeakKeyDictionary()
+
+
 def fidelity(op: Op) -> Fidelity:
+    if op not in _fidelities:  # a loop asks at every step
+        _fidelities[op] = _fidelity(op)
+    return _fidelities[op]
+
+
+def _fidelity(op: Op) -> Fidelity:
     if op.eqn.effects or op.name == "shard_map":
         return Fidelity.IMPURE
     if op.bodies:

@@ -1,7 +1,6 @@
 """From a jaxpr to a `Program`: calls of `jit` are inlined, and refs become values."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax.extend.core import Literal
 from .. import _compat
 from .._errors import is_library_file
 from .program import Op, Program
+from .sparse_models import sparse_model
 
 # The parameters that hold each primitive's bodies.
 BODIES = {
@@ -147,9 +147,8 @@ def _bodies(name: str, eqn: Any) -> Sequence[Any]:
     avals = [v.aval for v in eqn.invars]
     if name == "call_hi_primitive":
         return [_compat.lowered(jax.make_jaxpr(lambda *xs: _compat.bind(eqn, params, xs))(*avals))]
-    if name.startswith(("bcoo_", "bcsr_", "coo_", "csr_")):  # all written in plain JAX
-        return [jax.make_jaxpr(functools.partial(eqn.primitive.impl, **params))(*avals)]
-    return []
+    model = sparse_model(eqn)
+    return [jax.make_jaxpr(model)(*avals)] if model else []
 
 
 def _loop_params(name: str, eqn: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from .._errors import is_library_file
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Op:
     """One equation. Variables are numbers, unique across a program and all programs within it.
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..._trace import Op, Program
-from ..constants import Choice
+from ..constants import Choice, Varying
 from ..context import Scope, rule
 from ..linearity import solve_operands
 from ..value import Value
@@ -12,20 +12,21 @@ from ..value import Value
 @rule("cond")
 def cond(scope: Scope, op: Op, index: Value, *args: Value) -> Sequence[Value]:
     """The branch taken if that is known, and otherwise the union of all."""
-    bodies, which = op.bodies, scope.value(index)
+    # A branch without tangents bears on the pattern only if a rule later asks about its results.
+    is_primal = scope.tangents.isdisjoint(op.outputs)
+    bodies, which = op.bodies, index.value() if is_primal else scope.value(index)
     if which is not None and 0 <= which < len(bodies):
         bodies = (bodies[int(which)],)
     elif platforms := op.params.get("branches_platforms"):  # "mosaic" is for Pallas kernels only
         bodies = tuple(body for body, p in zip(bodies, platforms, strict=True) if p != ("mosaic",))
     branches = [scope.run(body, args) for body in bodies]
-    if len(branches) == 1:
-        return branches[0]
 
     def join(i: int, cases: Sequence[Value]) -> Value:
         if op.outputs[i] in scope.tangents:
             return scope.graph.union([index, *cases], cases[0].shape)
         defined = [x for x, body in zip(cases, bodies, strict=True) if not _is_filler(body, i)]
-        return Choice(defined or cases)
+        joined = defined[0] if len(defined) == 1 else Choice(defined or cases)
+        return Varying(joined, joined.shape, index.varying, lambda x: x) if index.varying else joined
 
     return [join(i, cases) for i, cases in enumerate(zip(*branches, strict=True))]
 
