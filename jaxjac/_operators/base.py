@@ -129,14 +129,23 @@ class Operator(lx.AbstractLinearOperator):
     def transpose(self) -> Self:
         return self._map(type(self)._transpose)
 
+    def solve(self, b: PyTree, *, throw: bool = True) -> PyTree:
+        """The x with `self @ x == b`; for a rectangular matrix, the least-squares solution.
+
+        A failure raises, or with `throw=False` gives NaN. See `SparseSolver`.
+        """
+        from .._solve import solve  # the solvers are built on the operators
+
+        return solve(self, b, throw=throw)
+
     def as_matrix(self) -> jax.Array:
         """The dense matrix, flat in `ravel_pytree`'s order."""
         m, n = shape = self._signature.shape
         if math.prod(self._batch) * m * n > MAX_DENSE:
             raise SparsityError(
                 f"Refusing to make a dense array of shape {self._batch + shape} from this sparse "
-                "Jacobian. lineax's default solver asks for one: pass lineax.GMRES or lineax.CG "
-                "as the solver, or export the entries with to_scipy() or to_bcoo()."
+                "Jacobian. lineax's default solver asks for one: pass jaxjac.SparseSolver() as "
+                "the solver, or export the entries with to_scipy() or to_bcoo()."
             )
         zeros, indices = jnp.zeros(shape, self._dtype), entry_indices(self.pattern)
         return self._map(lambda one: put(zeros, one._entries(), *indices))
@@ -228,7 +237,7 @@ class Operator(lx.AbstractLinearOperator):
     def _map_with(
         self, function: Callable[..., Any], vector: PyTree, space: Space, name: str
     ) -> Any:
-        """`function(operator, vector)` over the batch axes, once `vector` is seen to fit `space`."""
+        """`function(operator, vector)` over the batch axes, if `vector` fits `space`."""
         leaves, treedef = jax.tree.flatten(vector)
         if treedef == space.treedef and all(map(eqx.is_array_like, leaves)):
             pairs = list(zip(map(jax.typeof, leaves), space.leaves, strict=True))

@@ -1,0 +1,207 @@
+"""From any lineax operator to its entries, as one of our operators on flat vectors."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import scipy.sparse
+from jax import lax
+
+from .._band import is_narrow
+from .._color import Coloring
+from .._errors import SparsityError
+from .._indexing import put, take
+from .._operators import BandedOperator, Operator, Signature, SparseOperator, TridiagonalOperator
+from .._operators.convert import locate
+from .._pattern import Pattern, full_band, is_full_band, union
+from .._space import Space, cast, promote
+from .._transforms import sparse_jacobian
+from .method import arrange, inverse
+from .refine import norm, probe
+
+MISMATCH = (
+    "SparseSolver failed: the operator is not the matrix that was read from it. If you passed "
+    "sparsity=, that pattern misses an entry: widen it, or find it with jaxjac.jacobian_sparsity. "
+    "Otherwise the operator is not linear; a complex function must be holomorphic."
+)
+
+
+def signature_of(operator: lx.AbstractLinearOperator) -> Signature:
+    """The pytrees that `operator` maps between, once they are seen to suit a matrix."""
+    inputs, outputs = Space.of(operator.in_structure()), Space.of(operator.out_structure())
+    dtypes = {leaf.dtype for leaf in inputs.leaves + outputs.leaves}
+    kinds = jnp.floating, jnp.complexfloating
+    if not any(all(jnp.issubdtype(dtype, kind) for dtype in dtypes) for kind in kinds):
+        raise SparsityError(
+            "SparseSolver needs inputs and outputs that are all real floats or all complex, but "
+            f"this operator has {', '.join(sorted(map(str, dtypes)))}. Cast them, or split complex "
+            "numbers into real and imaginary parts."
+        )
+    return Signature(inputs, outputs)
+
+
+def assemble(operator: lx.AbstractLinearOperator, sparsity: Pattern | Coloring | None) -> Operator:
+    """The matrix of `operator`. With `sparsity`, its type depends on nothing else but the dtype."""
+    signature = signature_of(operator)
+    dtype = promote([signature.inputs.dtype, signature.outputs.dtype, np.float32])  # for LAPACK
+    matrix = _stored(operator, dtype)
+    if sparsity is None:
+        matrix = _colored(operator, signature, dtype, None) if matrix is None else matrix
+        # Products and factors both want a band by diagonal, so rearrange it once.
+        by_row = isinstance(matrix, SparseOperator) and is_narrow(matrix.pattern)
+        return _widened(matrix, matrix.pattern) if by_row else matrix
+    given = sparsity.pattern if isinstance(sparsity, Coloring) else sparsity
+    pattern = _completed(given, signature.shape)
+    if matrix is None or _union(matrix.pattern, pattern) != pattern:
+        matrix = _colored(operator, signature, dtype, sparsity if pattern == given else pattern)
+    return _widened(matrix, pattern)
+
+
+def _stored(operator: lx.AbstractLinearOperator, dtype: np.dtype) -> Operator | None:
+    """The matrix of an operator that holds its entries. Tags are not believed."""
+    match operator:
+        case Operator():
+            operator._require_single("lineax")
+            return _map_values(lambda values: cast(values, dtype), operator)
+        case lx.IdentityLinearOperator():
+            pattern = full_band((operator.out_size(), operator.in_size()), range(1))
+            return SparseOperator(jnp.ones(pattern.nnz, dtype), pattern)
+        case lx.DiagonalLinearOperator(diagonal=tree):
+            values = Space.of(tree).ravel(jax.tree.leaves(tree), dtype)
+            return SparseOperator(values, Pattern.banded(values.size, 0, 0))
+        case lx.TridiagonalLinearOperator(lower_diagonal=dl, diagonal=d, upper_diagonal=du):
+            parts = jnp.pad(dl, (1, 0)), d, jnp.pad(du, (0, 1))
+            return TridiagonalOperator(*(cast(part, dtype) for part in parts))
+        case lx.MatrixLinearOperator() | lx.PyTreeLinearOperator():
+            dense = cast(operator.as_matrix(), dtype)
+            m, n = dense.shape
+            return SparseOperator(dense.ravel(), full_band((m, n), range(-m, n)))
+        case lx.TaggedLinearOperator(operator=inner):
+            return _stored(inner, dtype)
+        case lx.NegLinearOperator(operator=inner):
+            return _scaled(inner, -1, dtype)
+        case lx.MulLinearOperator(operator=inner, scalar=scalar):
+            return _scaled(inner, _scalar(scalar, dtype), dtype)
+        case lx.DivLinearOperator(operator=inner, scalar=scalar):
+            return _scaled(inner, 1 / _scalar(scalar, dtype), dtype)
+        case lx.AddLinearOperator(operator1=first, operator2=second):
+            a, b = _stored(first, dtype), _stored(second, dtype)
+            return None if a is None or b is None else _sum(a, b)
+    return None
+
+
+def _colored(
+    operator: lx.AbstractLinearOperator, signature: Signature, dtype: np.dtype, sparsity: Any
+) -> Operator:
+    """The matrix of any operator, from its products. NaN if one more product disagrees."""
+    inputs, outputs = signature.inputs, signature.outputs
+
+    def multiply(vector: jax.Array) -> jax.Array:
+        return outputs.ravel(jax.tree.leaves(operator.mv(inputs.unravel(vector))), dtype)
+
+    is_complex = dtype.kind == "c"
+    jacobian = sparse_jacobian(multiply, holomorphic=is_complex, sparsity=sparsity)
+    matrix = jacobian(jnp.zeros(inputs.size, dtype))
+    if sparsity is None and not is_complex:
+        return matrix
+    eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in inputs.leaves + outputs.leaves)
+    wrong = _disagree(matrix, multiply, eps)
+    wrong = lax.platform_dependent(wrong, cpu=_reported, default=lambda wrong: wrong)
+    return _map_values(lambda values: jnp.where(wrong, jnp.nan, values), matrix)
+
+
+def _disagree(matrix: Operator, multiply: Callable[[jax.Array], jax.Array], eps: float) -> Any:
+    vector = probe(matrix.pattern.shape[1], matrix._dtype)
+    gap = abs(multiply(vector) - matrix._apply(vector))
+    terms = jax.tree.map(abs, matrix)._apply(abs(vector))
+    # Row by row, with some slack for a row that cancels to nothing inside the operator. A NaN
+    # compares false here, and fails the solve as it would with the right pattern.
+    return (gap > eps**0.5 * terms + 100 * eps * norm(terms)).any()
+
+
+def _reported(wrong: jax.Array) -> jax.Array:
+    """Log the cause if `wrong`. lineax has no result for it, and will blame a singular matrix."""
+
+    def log(wrong: Any) -> Any:
+        if np.asarray(wrong).any():
+            logging.getLogger("jaxjac").error(MISMATCH)
+        return wrong
+
+    call = lambda: jax.pure_callback(log, jax.typeof(wrong), wrong, vmap_method="expand_dims")
+    return lax.cond(wrong, call, lambda: wrong)
+
+
+@functools.lru_cache(maxsize=16)
+def _completed(pattern: Pattern, shape: tuple[int, int]) -> Pattern:
+    """The pattern with the diagonal that a shift, I - γJ or damping, may have added."""
+    m, n = pattern.shape
+    diagonal = Pattern.banded(n, 0, 0)
+    if shape == (m + n, n):  # Levenberg–Marquardt's stack of J and √λ I
+        return Pattern.from_matrix(scipy.sparse.vstack([pattern.to_scipy(), diagonal.to_scipy()]))
+    if shape != (m, n):
+        raise SparsityError(
+            f"SparseSolver has a {m} × {n} sparsity pattern, but was handed a {shape[0]} × "
+            f"{shape[1]} operator. Pass the pattern of that operator, or none."
+        )
+    return _union(pattern, diagonal) if m == n else pattern
+
+
+def _scalar(scalar: jax.Array, dtype: np.dtype) -> jax.Array:
+    if jnp.iscomplexobj(scalar) and dtype.kind != "c":
+        raise SparsityError(
+            "A real operator is scaled by a complex number here, but lineax still takes it for "
+            "real. Build it from complex values, as in SparseOperator(J.values + 0j, J.pattern)."
+        )
+    return cast(scalar, dtype)
+
+
+def _scaled(operator: lx.AbstractLinearOperator, scalar: Any, dtype: np.dtype) -> Operator | None:
+    matrix = _stored(operator, dtype)
+    return None if matrix is None else _map_values(lambda values: values * scalar, matrix)
+
+
+def _map_values(function: Callable[[jax.Array], jax.Array], matrix: Operator) -> Operator:
+    return jax.tree.map(lambda leaf: leaf if leaf is matrix._marker else function(leaf), matrix)
+
+
+def _sum(a: Operator, b: Operator) -> Operator:
+    pattern = _union(a.pattern, b.pattern)
+    if _is_band(pattern):
+        return jax.tree.map(jnp.add, _widened(a, pattern), _widened(b, pattern))
+    # Scatter the smaller into the larger: XLA would fold a widened identity at compile time.
+    b, a = sorted((a, b), key=lambda matrix: matrix.pattern.nnz)
+    values, positions = _widened(a, pattern)._entries(), _positions(b.pattern, pattern)
+    return SparseOperator(put(values, take(values, positions) + b._entries(), positions), pattern)
+
+
+def _widened(matrix: Operator, pattern: Pattern) -> Operator:
+    """The same matrix on a `pattern` that contains its own."""
+    if _is_band(pattern):
+        diagonals = pattern.diagonals
+        return BandedOperator(matrix._band(diagonals).T.grid, -diagonals[0], diagonals[-1])
+    values = matrix._entries()
+    if matrix.pattern != pattern:
+        values = arrange(values, inverse(_positions(matrix.pattern, pattern), pattern.nnz))
+    return SparseOperator(values, pattern)
+
+
+def _is_band(pattern: Pattern) -> bool:
+    return is_full_band(pattern) and len(set(pattern.shape)) == 1 and 0 in pattern.diagonals
+
+
+@functools.lru_cache(maxsize=16)
+def _union(a: Pattern, b: Pattern) -> Pattern:
+    if not (_is_band(a) and _is_band(b)):
+        return union(a, b)
+    ends = a.diagonals[0], a.diagonals[-1], b.diagonals[0], b.diagonals[-1]
+    return full_band(a.shape, range(min(ends), max(ends) + 1))
+
+
+@functools.lru_cache(maxsize=16)
+def _positions(part: Pattern, whole: Pattern) -> np.ndarray:
+    return locate(whole, part.rows, part.columns)
