@@ -52,7 +52,7 @@ class Options:
         chunk = self.chunk_size
         if chunk is not None and not (isinstance(chunk, int | np.integer) and chunk > 0):
             raise SparsityError(
-                f"chunk_size={chunk!r} must be a positive number of colors, or None for the default."
+                f"chunk_size={chunk!r} must be a positive number of colors, or None."
             )
         if not isinstance(self.sparsity, Coloring | None):
             object.__setattr__(self, "sparsity", Pattern.from_matrix(self.sparsity))
@@ -131,6 +131,8 @@ def _trace_checked(call: Call, mode: str, options: Options | None) -> tuple[Trac
     traced = trace(call, mode, linearize=bool(options and (options.chunk_size or options.check)))
     with _dtype_errors():
         _check_dtypes(mode, options, inputs, traced.derivative.outputs)
+    if mode == "both" and traced.derivative.has_refs:
+        raise ModeError("A function that makes refs takes one mode at a time. Color it for one.")
     findings = judge(traced, "rev" if mode == "rev" else "fwd")
     if not findings.linearity.supported:
         op = next(op for op in findings.program.walk() if op.name == "custom_lin")
@@ -174,9 +176,9 @@ def _find_pattern(
         m, n = findings.derivative.outputs.size, findings.derivative.inputs.size
         if pattern.shape != (m, n):
             raise SparsityError(
-                f"sparsity= has shape {pattern.shape}, but the Jacobian's is {(m, n)}: the function "
-                f"maps {n} numbers to {m}. Pass a pattern of that shape, with pytrees flattened "
-                "as by ravel_pytree, or leave it out to have it detected."
+                f"sparsity= has shape {pattern.shape}, but the Jacobian's is {(m, n)}: the "
+                f"function maps {n} numbers to {m}. Pass a pattern of that shape, with pytrees "
+                "flattened as by ravel_pytree, or leave it out to have it detected."
             )
     return union(pattern, pattern.T) if symmetric else pattern, detection
 
@@ -186,7 +188,7 @@ def _try_both(
 ) -> tuple[Traced, Detection | None, Coloring]:
     """Switch to reverse passes, or mix them in, if that saves some and the function allows it."""
     coloring = color(forward.pattern, "auto")
-    if coloring.mode == "fwd" or (found := _try(call, "both", options)) is None:
+    if coloring.mode == "fwd" or (found := try_mode(call, "both", options)) is None:
         return traced, detection, forward
     if detection and detection.pins:  # pins belong to one program
         detection = detect(found[1], options.max_nnz)
@@ -195,7 +197,9 @@ def _try_both(
     return found[0], detection, coloring
 
 
-def _try(call: Call, mode: str, options: Options) -> tuple[Traced, Findings] | None:
+def try_mode(
+    call: Call, mode: str, options: Options | None = None
+) -> tuple[Traced, Findings] | None:
     """The derivative in another mode, if it has one that is linear."""
     try:
         traced, findings = _trace_checked(call, mode, options)
@@ -209,7 +213,7 @@ def _warn_if_wasteful(call: Call, options: Options, coloring: Coloring) -> None:
     if passes < MANY or passes < WASTEFUL * lower_bound(coloring.pattern, "auto"):
         return
     fewest = color(coloring.pattern, "auto").num_colors
-    if passes >= WASTEFUL * fewest and _try(call, "both", options):
+    if passes >= WASTEFUL * fewest and try_mode(call, "both", options):
         line = "row" if coloring.mode == "fwd" else "column"
         warn(
             f"{NAMES[options.mode]} needs {passes} passes for this Jacobian, which has a dense "

@@ -211,7 +211,7 @@ class Result(Computed):
 
     def _needs(self, kind: str) -> Sequence[Value]:
         if kind == "support":
-            return [self.operands[i] for i in zero_operands(self.op)]
+            return [self.operands[i] for i in primitives.zero_operands(self.op)]
         if kind == "indices":
             return [x for x in self.operands if not x.known] if self._keeps_indices() else ()
         return super()._needs(kind)
@@ -225,7 +225,7 @@ class Result(Computed):
         if op.name == "scatter" and not op.params["unique_indices"] and self._collides(operands):
             return None  # there is no defined winner
         with np.errstate(all="ignore"):
-            value = _with_numpy(op, operands)
+            value = host.compute(op, operands)
         if value is None:
             return super()._evaluate(operands)
         return _unless_subnormal(np.asarray(value).astype(dtype, copy=False))
@@ -240,7 +240,7 @@ class Result(Computed):
 
     def _support(self) -> np.ndarray | None:
         """A linear operation is zero where its rule finds no dependence on a nonzero element."""
-        op, chosen = self.op, zero_operands(self.op)
+        op, chosen = self.op, primitives.zero_operands(self.op)
         if not chosen or (self.known and self.exact and op.name in ("add", "sub")):
             return super()._support()
         supports = [self.operands[i].support() for i in chosen]
@@ -301,79 +301,32 @@ class Varying(Lazy):
 
 
 class Choice(Lazy):
-    """One of several values, with no telling which."""
+    """A result of a `cond` on `index`: one of `cases`, which has the branches that may be taken."""
 
-    __slots__ = ("cases",)
+    __slots__ = ("cases", "index")
 
-    def __init__(self, cases: Sequence[Value]):
-        super().__init__(cases[0].shape, cases)
-        self.cases = cases
+    def __init__(self, index: Value, cases: dict[int, Value]):
+        options = list(cases.values())
+        super().__init__(options[0].shape, options)
+        self.index, self.cases = index, cases
+        self.varying |= index.varying
 
     def _needs(self, kind: str) -> Sequence[Value]:
-        return self.cases if kind != "indices" else ()
+        return list(self.cases.values()) if kind != "indices" else ()
 
     def _value(self) -> Any:
-        first, *rest = (case.value() for case in self.cases)
-        agree = isinstance(first, np.ndarray) and all(np.array_equal(first, x) for x in rest)
-        return first if agree else None
+        first, *rest = values = [case.value() for case in self.cases.values()]
+        arrays = [x for x in values if isinstance(x, np.ndarray)]
+        agree = len(arrays) == len(values) and len({x.tobytes() for x in arrays}) == 1
+        return first if agree or not rest else None
 
     def _support(self) -> np.ndarray | None:
-        supports = [case.support() for case in self.cases]
-        return None if any(x is None for x in supports) else np.asarray(np.any(supports, axis=0))  # type: ignore[arg-type]
+        supports = [x for case in self.cases.values() if (x := case.support()) is not None]
+        return np.asarray(np.any(supports, axis=0)) if len(supports) == len(self.cases) else None
 
-
-_MASKABLE = primitives.MOVES.union(primitives.SUMS, primitives.SCATTERS, primitives.COPIES) | {
-    *("div", "select_n", "gather", "dynamic_slice", "dynamic_update_slice", "reduce_sum")
-}
-
-
-def zero_operands(op: Op) -> Sequence[int]:
-    """The operands whose zeros decide where the result is zero, if `op` works that way."""
-    if op.name in ("mul", "and", "dot_general", "conv_general_dilated"):
-        return 0, 1
-    if op.name in _MASKABLE and not primitives.fills(op):
-        is_integer_division = op.name == "div" and op.types[0].dtype.kind in "iu"  # 0 / 0 is -1
-        return () if is_integer_division else primitives.linear_operands(op)
-    return (0,) if primitives.vanishes(op) else ()
-
-
-_UFUNCS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "max": np.maximum,
-    "min": np.minimum,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "not": np.invert,
-}
-
-
-def _with_numpy(op: Op, operands: Sequence[np.ndarray]) -> Any:
-    """The index arithmetic that is common enough to spare a compilation; None for the rest."""
-    name, dtype = op.name, op.types[0].dtype
-    if not isinstance(dtype, np.dtype) or any(x.dtype.kind not in "biuf" for x in operands):
-        return None
-    if name in _UFUNCS and op.params.get("out_dtype") is None:
-        return _UFUNCS[name](*operands)
-    if name == "iota":
-        axis = op.params["dimension"]
-        line = np.arange(op.shape[axis]).astype(dtype)
-        return np.broadcast_to(line.reshape(-1, *[1] * (len(op.shape) - axis - 1)), op.shape)
-    if name == "select_n" and operands[0].dtype == bool and len(operands) == 3:
-        return np.where(operands[0], operands[2], operands[1])
-    if name == "dynamic_slice":
-        return operands[0][host.window_at(operands[0].shape, operands[1:], op.shape)]
-    if name == "convert_element_type" and (operands[0].dtype.kind != "f" or dtype.kind == "f"):
-        return operands[0]
-    return None
+    def _indices(self) -> np.ndarray:
+        first, *rest = self.cases.values()
+        return super()._indices() if rest else first.indices()
 
 
 def is_readable(value: Any) -> bool:

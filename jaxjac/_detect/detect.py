@@ -70,8 +70,16 @@ def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = F
     """
     constants, verdict = findings.constants, findings.linearity
     readable = frozenset(v for v, constant in constants.items() if is_readable(constant))
-    key = findings.derivative.key, findings.mode, verdict.vanishes, readable, max_nnz, fused, blame
-    key = hash(key), key  # most comparisons stop at the hash
+    parts = (
+        findings.derivative.key,
+        findings.mode,
+        verdict.vanishes,
+        readable,
+        max_nnz,
+        fused,
+        blame,
+    )
+    key = hash(parts), parts  # most comparisons stop at the hash
     with _lock:
         candidates = [found for found, its_key in reversed(_cache.items()) if its_key == key]
     found = next((found for found in candidates if found.holds_for(constants)), None)
@@ -96,7 +104,7 @@ def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detec
             raise SparsityError(messages.refuse_nonlinear(findings.linearity.culprit, max_nnz))
         return Detection(everything.T if findings.mode == "rev" else everything, {}, {}, {})
 
-    graph = Graph(side.source.size, max(max_nnz, DEFAULT_MAX_NNZ // 4))
+    graph = Graph(side.source.size, max(max_nnz, DEFAULT_MAX_NNZ // 4), blame)
     interpreter = Interpreter(
         graph,
         tangents=findings.linearity.tangents,
@@ -122,6 +130,8 @@ def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detec
     try:
         indptr, nodes = expand(graph, result, floor, max_nnz)
     except TooDense as dense:
+        if not (blame or graph.groups):
+            return _detect(findings, max_nnz, fused, blame=True)  # refuses, and says why
         notes |= _merges(visited(graph, result, floor, dense.row))
         size = shape[::-1] if findings.mode == "rev" else shape
         raise SparsityError(messages.refuse_dense(size, max_nnz, notes)) from None

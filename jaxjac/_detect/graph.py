@@ -31,11 +31,12 @@ class Group:
 
 
 class Graph:
-    def __init__(self, seeds: int, max_edges: int):
+    def __init__(self, seeds: int, max_edges: int, blame: bool = False):
         self.size = seeds + 1
         self.groups: list[Group] = []
         self.edges = 0
         self.max_edges = max_edges  # rules settle for a coarser answer rather than add more
+        self.max_merge = 1 if blame else MAX_SLOTS  # only a merge that makes nodes can be blamed
         self.op: Op | None = None  # the one being interpreted
 
     def union(self, values: Sequence[Value], shape: Shape) -> Value:
@@ -64,7 +65,7 @@ class Graph:
             return Value(shape, value.slots)
         fan, last = value.size // math.prod(shape), range(-len(axes), 0)
         value = value.map(lambda slot: np.moveaxis(slot, axes, last).reshape(*shape, fan))
-        if fan * len(value.slots) <= MAX_SLOTS:
+        if fan * len(value.slots) <= self.max_merge:
             return Value(shape, _pack((), [s[..., i] for s in value.slots for i in range(fan)]))
         children = np.concatenate(value.slots, -1)
         return Value(shape, [self._link_rows(children, fan).reshape(shape)])
@@ -77,7 +78,7 @@ class Graph:
         shape, fan = (counts.size, value.shape[1]), int(counts.max(initial=0))
         if not (fan and value.slots):
             return Value(shape)
-        if fan * len(value.slots) > MAX_SLOTS:
+        if fan * len(value.slots) > self.max_merge:
             children = self.condense(value).T[:, sources]
             nodes = self.link(np.tile(counts, shape[1]), children.ravel(), fan)
             return Value(shape, [nodes.reshape(shape[::-1]).T])

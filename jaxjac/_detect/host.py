@@ -1,4 +1,4 @@
-"""Moving data with NumPy, exactly as JAX's primitives do.
+"""JAX's primitives for data movement and index arithmetic, in NumPy.
 
 Rules move node numbers with these, and constants are folded with them. JAX would compile a program
 for each operation and copy each array, where most of these return a view.
@@ -16,10 +16,35 @@ from .._trace import Op
 Shape = tuple[int, ...]
 
 
+def key(*parts: Any) -> Any:
+    """An index that gives an array even where NumPy would give a scalar."""
+    return *parts, ...
+
+
 def move(op: Op, *arrays: np.ndarray) -> Sequence[np.ndarray]:
     """The results of a primitive in `primitives.MOVES`."""
     results = _MOVES[op.name](op.params, op.shape, *arrays)
     return results if isinstance(results, list) else [results]
+
+
+def compute(op: Op, operands: Sequence[np.ndarray]) -> Any:
+    """The index arithmetic that is common enough to spare a compilation; None for the rest."""
+    name, dtype = op.name, op.types[0].dtype
+    if not isinstance(dtype, np.dtype) or any(x.dtype.kind not in "biuf" for x in operands):
+        return None
+    if name in _UFUNCS and op.params.get("out_dtype") is None:
+        return _UFUNCS[name](*operands)
+    if name == "iota":
+        axis = op.params["dimension"]
+        line = np.arange(op.shape[axis]).astype(dtype)
+        return np.broadcast_to(line.reshape(-1, *[1] * (len(op.shape) - axis - 1)), op.shape)
+    if name == "select_n" and operands[0].dtype == bool and len(operands) == 3:
+        return np.where(operands[0], operands[2], operands[1])
+    if name == "dynamic_slice":
+        return operands[0][window_at(operands[0].shape, operands[1:], op.shape)]
+    if name == "convert_element_type" and (operands[0].dtype.kind != "f" or dtype.kind == "f"):
+        return operands[0]
+    return None
 
 
 def pad(array: np.ndarray, fill: Any, widths: Sequence[tuple[int, int, int]]) -> np.ndarray:
@@ -31,8 +56,8 @@ def pad(array: np.ndarray, fill: Any, widths: Sequence[tuple[int, int, int]]) ->
         inside.append(slice(start, start + length, between + 1))
         crop.append(slice(max(-before, 0), max(shape[-1] + min(after, 0), 0)))
     padded = np.full(shape, fill, array.dtype)
-    padded[(*inside, ...)] = array
-    return padded[(*crop, ...)]
+    padded[key(*inside)] = array
+    return padded[key(*crop)]
 
 
 def windows(
@@ -48,16 +73,18 @@ def windows(
     widths = [(*ends, step - 1) for ends, step in zip(padding, base_dilation, strict=True)]
     spans = [(size - 1) * step + 1 for size, step in zip(sizes, window_dilation, strict=True)]
     padded = pad(array, 0, [(0, 0, 0)] * lead + widths)
-    view = sliding_window_view(padded, spans, tuple(range(lead, array.ndim)))  # type: ignore[call-overload]
-    return view[(..., *(slice(None, None, step) for step in (*strides, *window_dilation)))]
+    view = sliding_window_view(padded, spans, tuple(range(lead, array.ndim)))
+    return view[
+        key(*(slice(None, None, step) for step in (*[1] * lead, *strides, *window_dilation)))
+    ]
 
 
-def window_at(shape: Shape, starts: Sequence[Any], sizes: Sequence[int]) -> tuple[Any, ...]:
+def window_at(shape: Shape, starts: Any, sizes: Sequence[int]) -> Any:
     """The index of a dynamic slice, which is shifted to lie inside the array."""
     starts = [
         min(max(int(s), 0), n - size) for s, n, size in zip(starts, shape, sizes, strict=True)
     ]
-    return (*(slice(s, s + size) for s, size in zip(starts, sizes, strict=True)), ...)
+    return key(*(slice(s, s + size) for s, size in zip(starts, sizes, strict=True)))
 
 
 def locate(
@@ -98,7 +125,7 @@ def _broadcast(params: Any, shape: Shape, array: np.ndarray) -> np.ndarray:
 
 def _slice(params: Any, _: Shape, array: np.ndarray) -> np.ndarray:
     strides = params["strides"] or [1] * array.ndim
-    return array[(*map(slice, params["start_indices"], params["limit_indices"], strides), ...)]
+    return array[key(*map(slice, params["start_indices"], params["limit_indices"], strides))]
 
 
 _MOVES: dict[str, Callable[..., Any]] = {
@@ -116,4 +143,21 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "tile": lambda p, _, array: np.tile(array, p["reps"]),
     "transpose": lambda p, _, array: array.transpose(p["permutation"]),
     "unstack": lambda p, _, array: list(np.moveaxis(array, p["axis"], 0)),
+}
+_UFUNCS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "max": np.maximum,
+    "min": np.minimum,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
 }

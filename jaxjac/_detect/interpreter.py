@@ -13,7 +13,7 @@ from .. import _compat
 from .._trace import Op, Program, bind
 from .._trace.convert import Converter
 from . import primitives, rules
-from .constants import Computed, Leaf, Ledger, Result, is_readable, zero_operands
+from .constants import Computed, Leaf, Ledger, Result, is_readable
 from .context import RULES, Context, Scope
 from .graph import OneSeed
 from .primitives import Fidelity
@@ -103,8 +103,12 @@ class Interpreter(Scope):
         """The results of an elementary operation without tangents."""
         if op.name in primitives.COPIES and len(operands) == len(op.types):
             return operands
+        if op.name == "sort" and not all(x.known for x in operands):
+            return self._sort(op, operands)
         fidelity = primitives.fidelity(op)
-        if fidelity != Fidelity.IMPURE and (all(x.known for x in operands) or zero_operands(op)):
+        if fidelity != Fidelity.IMPURE and (
+            all(x.known for x in operands) or primitives.zero_operands(op)
+        ):
             masks = self._masks.apply_rule
             return [
                 Result(self.ledger, op, i, operands, fidelity, self.pinnable, masks)
@@ -112,6 +116,16 @@ class Interpreter(Scope):
             ]
         reason = _join(x.reason for x in operands) or DATA
         return [Value(_shape(aval), reason=reason) for aval in op.types]
+
+    def _sort(self, op: Op, operands: Sequence[Value]) -> list[Value]:
+        """A sorted array depends on the keys and on itself, but not on what is sorted with it."""
+        count, axis = op.params["num_keys"], op.params["dimension"]
+        function = lambda arrays: jax.lax.sort(arrays, axis, True, count)[-1]
+        fidelity = Fidelity.EXACT if op.params["is_stable"] else Fidelity.IMPURE
+        return [
+            Computed(self.ledger, None, x.shape, function, [*operands[:count], x], fidelity)
+            for x in operands
+        ]
 
     def _whole(self, op: Op, index: int, operands: Sequence[Value]) -> Value | None:
         """One result of `op`, computed by JAX from just the operands that it needs."""
@@ -154,6 +168,9 @@ def _reasons(op: Op, args: list[int]) -> list[int]:
             for i, j in op.params["carried"]:
                 results[j] = state[i] = state[i] | results[j]
         return results
+    if op.name == "cond":
+        branches = zip(*(run(body, args[1:]) for body in op.bodies), strict=True)
+        return [_join([args[0], *cases]) for cases in branches]
     if op.bodies and op.name not in rules.WITH_BODIES:
         return run(op.bodies[0], args)
     return [_join(args) | DATA * (primitives.fidelity(op) == Fidelity.IMPURE)] * len(op.outputs)

@@ -140,7 +140,7 @@ def _elementary(op: Op, args: list[int]) -> int:
     if primitives.vanishes(op):
         return _mixed(everything) | _control(everything)
     if name in ("max", "min"):
-        return _extreme(*args, POSITIVE if name == "max" else NEGATIVE)
+        return _extreme(args[0], args[1], POSITIVE if name == "max" else NEGATIVE)
     if name == "clamp":
         return _extreme(_extreme(args[0], args[1], POSITIVE), args[2], NEGATIVE)
     if name in primitives.UNDEFINED:

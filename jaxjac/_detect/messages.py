@@ -38,14 +38,14 @@ def warn_about(notes: Notes) -> None:
 
 def warn_nonlinear(culprit: Op | None) -> None:
     warn(
-        f"{_nonlinear(culprit)} Seeds can't be added together then, so every column or row takes "
+        f"{nonlinear(culprit)} Seeds can't be added together then, so every column or row takes "
         "a pass of its own, as in dense JAX. For speed, make the rule linear."
     )
 
 
 def refuse_nonlinear(culprit: Op | None, max_nnz: int) -> str:
     return (
-        f"{_nonlinear(culprit)} No entry can be ruled out then, and that makes more than "
+        f"{nonlinear(culprit)} No entry can be ruled out then, and that makes more than "
         f"max_nnz={max_nnz}. Make the rule linear, pass sparsity=, or raise max_nnz."
     )
 
@@ -57,7 +57,7 @@ def refuse_dense(shape: tuple[int, int], max_nnz: int, notes: Notes) -> str:
         cause = f"The indices at {traced[0].source} arrive as a tracer, so they may point anywhere."
         remedy = f"{TRACED_INDEX_REMEDY} Or raise max_nnz."
     else:
-        lines = describe(notes, least=2)[:3]
+        lines = describe(notes)[:3]
         cause = "What makes it dense:" + "".join(f"\n  {line}" for line in lines) if lines else ""
         remedy = (
             "If the derivative of a global term can be neglected, wrap it in "
@@ -68,11 +68,11 @@ def refuse_dense(shape: tuple[int, int], max_nnz: int, notes: Notes) -> str:
     return f"{size} {cause}\n{remedy}"
 
 
-def describe(notes: Notes, least: int) -> list[str]:
-    """A line for each place that merges, or spreads, at least `least` elements; largest first."""
-    lines = {}
+def describe(notes: Notes) -> list[str]:
+    """A line for each place that merges, or spreads, elements; largest first."""
+    lines: dict[tuple[str, str], str] = {}
     for (kind, op), size in sorted(notes.items(), key=lambda x: (-x[1], x[0][0] != "merge")):
-        if size < least or kind not in ("merge", "spread"):
+        if kind not in ("merge", "spread"):
             continue
         if kind == "spread":
             what = f"spreads one element over {size}"
@@ -93,6 +93,6 @@ _REASONS = {
 }
 
 
-def _nonlinear(culprit: Op | None) -> str:
+def nonlinear(culprit: Op | None) -> str:
     place = f" ('{culprit.name}' at {culprit.source})" if culprit else ""
     return f"A custom derivative rule is not linear in its tangents{place}."

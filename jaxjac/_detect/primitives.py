@@ -78,6 +78,7 @@ _PURE = MOVES.union(
     select_and_gather_add select_and_scatter_add random_seed random_split random_fold_in
     random_wrap random_unwrap random_bits unvmap_any unvmap_all unvmap_max nonbatchable
     nondifferentiable_backward nontraceable optimization_barrier sharding_constraint device_put
+    empty2
 """)
 # Those that never round, even on floats.
 _EXACT = MOVES.union(COPIES, COMPARISONS, ORDERINGS) | _names("""
@@ -104,6 +105,8 @@ def linear_operands(op: Op) -> Sequence[int]:
 
 def vanishes(op: Op) -> bool:
     """Whether `op` is elementwise on one operand, and maps zero to zero."""
+    if op.name == "convert_element_type":
+        return op.types[0].dtype.kind in "iu"
     return op.name in VANISHING or (op.name == "integer_pow" and op.params["y"] > 0)
 
 
@@ -113,6 +116,21 @@ def fills(op: Op) -> bool:
         return False
     fill = op.params["fill_value"]
     return not is_inexact(op.types[0].dtype) if fill is None else bool(fill == fill and fill != 0)
+
+
+_MASKABLE = MOVES.union(SUMS, SCATTERS, COPIES) | _names("""
+    div select_n gather dynamic_slice dynamic_update_slice reduce_sum
+""")
+
+
+def zero_operands(op: Op) -> Sequence[int]:
+    """The operands whose zeros decide where the result is zero, if `op` works that way."""
+    if op.name in ("mul", "and", "dot_general", "conv_general_dilated"):
+        return 0, 1
+    if op.name in _MASKABLE and not fills(op):
+        is_integer_division = op.name == "div" and op.types[0].dtype.kind in "iu"  # 0 / 0 is -1
+        return () if is_integer_division else linear_operands(op)
+    return (0,) if vanishes(op) else ()
 
 
 class Fidelity(enum.IntEnum):
@@ -142,7 +160,7 @@ def _fidelity(op: Op) -> Fidelity:
     if op.name not in _PURE:
         return Fidelity.IMPURE
     dtypes: list[Any] = [v.aval.dtype for v in (*op.eqn.invars, *op.eqn.outvars)]
-    if op.name in ("random_bits", "top_k") or not op.params.get("is_stable", True):
+    if op.name in ("random_bits", "top_k", "empty2") or not op.params.get("is_stable", True):
         return Fidelity.INEXACT
     if not any(map(is_inexact, dtypes)):
         return Fidelity.EXACT

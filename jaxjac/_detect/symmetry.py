@@ -30,6 +30,14 @@ def _is_trusted(op: Op) -> bool:
         return True  # there is nothing to differentiate
     if op.name == "custom_jvp_call":
         place = defined_in(op.eqn.params["jvp_jaxpr_fun"])
+        # These two have their rules behind a wrapper. Around them, a user's would nest.
+        is_relu = op.eqn.params["call_jaxpr"].jaxpr.debug_info.func_name in ("relu", "relu6")
+        if (
+            is_relu
+            and is_library_file(place, ("jax",))
+            and not any(x.bodies for x in op.bodies[0].ops)
+        ):
+            place = defined_in(op.eqn.params["call_jaxpr"])
         return is_library_file(place, ("jax",)) and bool(_JAX_MATH.search(place))
     if op.name in ("custom_linear_solve", "call_hi_primitive"):
         return op.origin is not op.eqn  # it was made by one of JAX's functions

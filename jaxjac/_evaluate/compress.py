@@ -15,7 +15,7 @@ from .passes import Passes
 
 BUDGET = 2**27  # the most elements in the seeds, or in the results, of the colors run at once
 CACHED = 2**18  # up to this many such elements, a CPU too does best with all colors at once
-UNROLLED = 4  # up to this many colors are written out for a CPU, and more are looped over
+UNROLLED = 8  # up to this many colors are written out for a CPU, and more are looped over
 SELECTED = 8  # a band of up to this many diagonals is read with selects, a wider one by a gather
 
 
@@ -26,6 +26,8 @@ class Compressor:
         self.passes, self.coloring = passes, coloring
         self.longest = max(*coloring.pattern.shape, 1)
         self.chunk = min(chunk_size or BUDGET, max(BUDGET // self.longest, 1))
+        if passes.has_refs:  # vmap would batch those that hold primal values too
+            self.chunk = 1
         self.late: list[jax.Array] | None = None
 
     def band(self) -> Band:
@@ -83,6 +85,8 @@ class Compressor:
         """`read` of the images of all k seeds, stacked."""
         colors, push = np.arange(k, dtype=np.int32), self._pusher(mode)
         image = lambda color: push(color)[1]
+        if self.chunk == 1:
+            return read(lax.map(image, colors))
         if k > self.chunk:
             return read(lax.map(image, colors, batch_size=self.chunk))
         if k * self.longest <= CACHED or not self.passes.is_split:
@@ -104,6 +108,7 @@ class Compressor:
         chunk's. Whatever it reads beyond its own is overwritten by a later step.
         """
         chunk, push = self.chunk, self._pusher(mode)
+        image = lambda color: push(color)[1]
         order = np.argsort(colors, kind="stable")
         firsts = np.arange(0, k, chunk, dtype=np.int32)
         starts = np.searchsorted(colors[order], firsts)
@@ -112,7 +117,8 @@ class Compressor:
         table = narrowed(np.pad(flat[order], (0, width)))
 
         def read(first: Any, start: Any) -> jax.Array:
-            _, images = jax.vmap(push, out_axes=(None, 0))(first + np.arange(chunk, dtype=np.int32))
+            colors = first + np.arange(chunk, dtype=np.int32)
+            images = jax.vmap(image)(colors) if chunk > 1 else image(first)
             return take(images.ravel(), lax.dynamic_slice(table, [start], [width]))
 
         def step(values: jax.Array, where: tuple[Any, Any]) -> tuple[jax.Array, None]:

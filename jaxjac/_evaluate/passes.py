@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._trace import Derivative, Program, Side, execute
+from .._trace import NEW_REFS, Derivative, Program, Side, execute
 
 
 class Passes:
@@ -17,13 +17,14 @@ class Passes:
     ):
         self.sides, self.pins, self.dtype = derivative.sides, pins, dtype
         self._known = {**values, **derivative.inner_constants}
+        self.has_refs = derivative.has_refs
         self._kept, ops = derivative.kept, derivative.program.ops
 
         owner = {v: mode for mode, side in self.sides.items() for v in side.seeds}
         own: dict[str | None, list[Any]] = {None: [], **{mode: [] for mode in self.sides}}
         for op in ops:
             mode = next((owner[v] for v in op.inputs if v in owner), None)
-            if op.name in ("new_ref", "empty_ref") and len(self.sides) == 1:
+            if op.name in NEW_REFS:
                 (mode,) = self.sides  # each pass may write to it, so each needs its own
             if mode:
                 owner.update(dict.fromkeys(op.outputs, mode))

@@ -1,11 +1,12 @@
 """From a user's call to the program of its derivative."""
 
 from .call import Call, check_dtypes
-from .derivative import Derivative, Side, Traced, trace
+from .derivative import NEW_REFS, Derivative, Side, Traced, trace
 from .execute import bind, execute
 from .program import Op, Program
 
 __all__ = [
+    "NEW_REFS",
     "Call",
     "Derivative",
     "Op",

@@ -14,6 +14,8 @@ from .call import Call
 from .convert import Converter
 from .program import Program
 
+NEW_REFS = "new_ref", "empty_ref"
+
 
 class Side(NamedTuple):
     """The variables of one linear map: the JVP or the pullback.
@@ -46,6 +48,10 @@ class Derivative:
         """Just what leads from one side's seeds to its results."""
         results = [v for v in self.sides[mode].results if v is not None]
         return Program.build(self.program.inputs, self.program.ops, results, effects=False)
+
+    @property
+    def has_refs(self) -> bool:
+        return any(op.name in NEW_REFS for op in self.program.ops)
 
     @functools.cached_property
     def key(self) -> Any:
@@ -104,7 +110,8 @@ def trace(call: Call, mode: str, linearize: bool = False) -> Traced:
         else:
             y, linear, kept = jax.linearize(f, *x, has_aux=True)
             results["fwd"] = linear(*seeds["fwd"])
-            pullback = jax.linear_transpose(linear, *x) if mode == "both" else None
+            if mode == "both":
+                pullback = jax.linear_transpose(linear, *x)
         if mode != "fwd":
             seeds["rev"] = _placeholders(y)
             results["rev"] = list(pullback(seeds["rev"]))

@@ -99,8 +99,14 @@ class Program:
     def key(self) -> Hashable:
         """Equal for programs that differ at most in their constants and their Python callables."""
         ops = tuple(
-            (op.name, _frozen(op.params), op.inputs, op.outputs, op.types)
-            + tuple(body.key for body in op.bodies)
+            (
+                op.name,
+                _frozen(op.params),
+                op.inputs,
+                op.outputs,
+                op.types,
+                *(b.key for b in op.bodies),
+            )
             for op in self.ops
         )
         return self.inputs, ops, self.outputs

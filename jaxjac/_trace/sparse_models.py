@@ -12,6 +12,7 @@ from jax.experimental import sparse
 _PLAIN = {
     *("bcoo_todense", "bcoo_fromdense", "bcoo_extract", "bcoo_transpose", "bcoo_sort_indices"),
     *("bcoo_dot_general_sampled", "bcoo_spdot_general", "bcoo_sum_duplicates"),
+    *("bcsr_todense", "bcsr_fromdense", "bcsr_extract"),
 }
 
 
@@ -20,8 +21,9 @@ def sparse_model(eqn: Any) -> Callable[..., Any] | None:
     name = eqn.primitive.name
     if name in _PLAIN:
         return functools.partial(eqn.primitive.impl, **eqn.params)
-    product = {"bcoo_dot_general": _bcoo_product, "bcsr_dot_general": _bcsr_product}.get(name)
-    return product and functools.partial(product, eqn)
+    if name == "bcoo_dot_general":
+        return functools.partial(_bcoo_product, eqn)
+    return functools.partial(_bcsr_product, eqn) if name == "bcsr_dot_general" else None
 
 
 def _bcoo_product(eqn: Any, data: jax.Array, indices: jax.Array, dense: jax.Array) -> jax.Array:
@@ -32,7 +34,9 @@ def _bcoo_product(eqn: Any, data: jax.Array, indices: jax.Array, dense: jax.Arra
     stored = (*shape[:lead], *data.shape[lead:])
     steps = jnp.indices(stored, sparse=True)
     listed = [part.reshape(part.shape + (1,) * blocks) for part in jnp.moveaxis(indices, -1, 0)]
-    where = [jnp.broadcast_to(x, stored).ravel() for x in (*steps[:lead], *listed, *steps[lead + 1 :])]
+    where = [
+        jnp.broadcast_to(x, stored).ravel() for x in (*steps[:lead], *listed, *steps[lead + 1 :])
+    ]
 
     paired = (*dense_batch, *dense_contracted)
     dense = jnp.moveaxis(dense, paired, range(len(paired))).astype(result.dtype)

@@ -32,31 +32,34 @@ def scan(scope: Scope, op: Op, *operands: Value) -> Sequence[Value]:
     times = range(length)[:: -1 if op.params["reverse"] else 1]
     steps: list[dict[int, Value]] = []  # the stacked outputs of each step that was followed
     rest = None  # those of all the others, stacked
-    order = np.arange(length)  # which of the two each step's outputs are in
+    skip = length, 0, 1  # from which step, and for how many, the last `period` steps repeat
     done = 0
     while done < length:
         steps.append(loop.step([loop.part(x, times[done]) for x in xs]))
-        order[done], done = len(steps) - 1, done + 1
-        if not loop.alike or (left := length - done) <= SHORT:
+        done += 1
+        if not loop.alike or (left := length - done) <= SHORT or skip[1]:
             continue
         if any(x.slots for x in xs):
             if loop.alike >= SHORT:
-                rest = loop.repeat([x.map(lambda slot: slot[times[done:]]) for x in xs])  # noqa: B023
-                order[done:], done = len(steps) + np.arange(left), length
+                later = np.arange(length)[:: times.step][done:]
+                rest, done = loop.repeat([x.map(lambda slot: slot[later]) for x in xs]), length  # noqa: B023
         elif period := loop.period():
-            skipped = left // period * period
-            order[done : done + skipped] = np.resize(order[done - period : done], skipped)
-            done += skipped
+            skip = done, left // period * period, period
+            done += skip[1]
             loop.forget_carry()
         elif loop.is_hopeless(left):
             steps.append(loop.close([_unknown(x, x.shape[1:]) for x in xs]))
-            order[done:], done = len(steps) - 1, length
+            skip, done = (done + 1, left - 1, 1), length
 
     results = [Value(aval.shape) for aval in op.types]
-    for j in loop.stacked if length else ():
-        parts = [move_together(lambda *slots: np.stack(slots), *(step[j] for step in steps))]
-        parts += [] if rest is None else [rest[j]]
-        results[j] = move_together(lambda *slots: np.concatenate(slots)[order[times]], *parts)
+    if length and loop.stacked:
+        at, count, period = skip
+        order = np.arange(length - count)
+        order = np.insert(order, at, np.resize(order[at - period : at], count))[:: times.step]
+        for j in loop.stacked:
+            parts = [move_together(lambda *slots: np.stack(slots), *(step[j] for step in steps))]
+            parts += [] if rest is None else [rest[j]]
+            results[j] = move_together(lambda *slots: np.concatenate(slots)[order], *parts)
     return loop.with_carry(results)
 
 
@@ -141,7 +144,7 @@ class _Loop:
         return self.alike // 2 if before is not None and before.equals(self.checkpoint) else 0
 
     def is_hopeless(self, left: int) -> bool:
-        """Whether following further would cost too much, or could add nothing to the fixed point."""
+        """Whether more steps would cost too much, or would end near the fixed point anyway."""
         spans_carry = self.alike >= 4 * SHORT and left >= self._carry_size
         return spans_carry or self.too_dense or self.graph.edges - self.edges > self.graph.max_edges
 
@@ -218,9 +221,9 @@ class _Loop:
         if i in self.tangents:
             self.args[i] = Value(x.shape, x.slots)
         elif x.known:
-            self.args[i] = Varying(x, x.shape, self.level, lambda array: array)
+            self.args[i] = carried = Varying(x, x.shape, self.level, lambda array: array)
             # XLA doesn't unroll a while loop, so it can't fuse one step's rounding with the next.
-            self.args[i].rounded &= self.op.name == "scan"
+            carried.rounded &= self.op.name == "scan"
         else:
             self.args[i] = _unknown(x, x.shape)
 

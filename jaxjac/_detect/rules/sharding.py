@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import _compat
 from ..._trace import Op
-from .. import primitives
+from .. import host, primitives
 from ..constants import Varying
 from ..context import Context, Scope, rule
 from ..value import Shape, Value, move_together
@@ -55,10 +55,10 @@ def shard_map(scope: Scope, op: Op, *operands: Value) -> Sequence[Value]:
         if inner not in received:
             return outer(inner, args) if outer else None
         sent.setdefault((inner, device), []).append(args)
-        return [nodes.map(lambda slot: slot[(*device, ...)]) for nodes, _ in received[inner]]
+        return [nodes.map(lambda slot: slot[host.key(*device)]) for nodes, _ in received[inner]]
 
     def block(x: Value, spec: Any, aval: Any, device: Shape) -> Value:
-        part = lambda array: _split(array, spec, mesh)[(*device, ...)]
+        part = lambda array: _split(array, spec, mesh)[host.key(*device)]
         return x.map(part) if x.slots else Varying(x, aval.shape, level, part)
 
     avals = [v.aval for v in _compat.split_constants(op.eqn.params["jaxpr"])[0].invars]
@@ -75,8 +75,8 @@ def shard_map(scope: Scope, op: Op, *operands: Value) -> Sequence[Value]:
         )
         for device in np.ndindex(grid)
     ]
-    for inner, outputs in received.items():
-        for i, (nodes, children) in enumerate(outputs):
+    for inner, reserved in received.items():
+        for i, (nodes, children) in enumerate(reserved):
             shape = inner.eqn.invars[i].aval.shape
             calls = (sent.get((inner, device), ()) for device in np.ndindex(grid))
             blocks = _stack([graph.union([args[i] for args in c], shape) for c in calls], grid)
@@ -110,6 +110,12 @@ def _route(context: Context, op: Op, blocks: Value, mesh: Mapping[Any, int], sha
         lead = tuple(1 if axis in axes else n for axis, n in enumerate(shape[:rank]))
         gathered = blocks.map(lambda slot: np.moveaxis(slot, axes[0], place))
         return gathered.reshape(*lead, *shape[rank:]).broadcast(shape)
+    if plain and op.name == "reduce_scatter" and len(axes) == 1:
+        place, count = rank + op.params["scatter_dimension"], shape[axes[0]]
+        total = graph.reduce(blocks, axes)
+        return total.map(
+            lambda slot: np.concatenate(np.split(slot, count, place), axes[0])
+        ).reshape(*shape)
     merged = graph.reduce(blocks, [*axes, *range(rank, len(blocks.shape))])
     return merged.reshape(*merged.shape[:rank], *[1] * (len(shape) - rank)).broadcast(shape)
 
@@ -124,7 +130,7 @@ def _stack(blocks: Sequence[Value], grid: Shape) -> Value:
 
 
 def _layout(spec: Any, mesh: Mapping[Any, int], shape: Shape) -> tuple[list[int], list[int]]:
-    """A shape that gives each mesh axis an axis of its own, and the order (*mesh, *block) of those."""
+    """A shape with an axis for each mesh axis, and the order that makes it (*mesh, *block)."""
     sizes, labels = [], []
     for axis, n in enumerate(shape):
         entry = spec[axis] if axis < len(spec) else None

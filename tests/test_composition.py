@@ -1,0 +1,212 @@
+"""The transforms under JAX's other transforms, and what is cached between calls."""
+
+import importlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import jaxjac
+from jaxjac import sparse_jacfwd
+
+from .helpers import FORMATS, MODES, assert_same, densify, normal, ring, stencil
+
+MAPS = {
+    "vmap": jax.vmap,
+    "pmap": jax.pmap,
+    "lax.map": lambda f: lambda xs: lax.map(f, xs),
+    "scan under jit": lambda f: jax.jit(
+        lambda xs: lax.scan(lambda _, x: (None, f(x)), None, xs)[1]
+    ),
+}
+
+
+@MODES
+@FORMATS
+@pytest.mark.parametrize("name", MAPS)
+def test_maps(transform, dense, format, name):
+    xs = normal(4, 4)  # four devices, and a batch that can't be told from a side by its size
+    got = MAPS[name](transform(stencil, format=format))(xs)
+    assert_same(densify(got), jax.vmap(dense(stencil))(xs))
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_a_mapped_result_is_usable(name):
+    xs, vs = normal(4, 6), normal(4, 6, seed=1)
+    want = jnp.einsum("bij,bj->bi", jax.vmap(jax.jacfwd(ring))(xs), vs)
+    J, matrices = (MAPS[name](sparse_jacfwd(ring, format=f))(xs) for f in ("operator", "bcoo"))
+    assert matrices.shape == (4, 6, 6)
+    for got in J @ vs, MAPS[name](lambda pair: pair[0] @ pair[1])((matrices, vs)):
+        assert_allclose(got, want)
+
+
+@FORMATS
+def test_as_a_loop_carry(format):
+    jacobian, x = sparse_jacfwd(stencil, format=format), normal(5)
+    step = lambda state: (state[0] + 1, jacobian(x * state[0]))
+    _, J = lax.while_loop(lambda state: state[0] < 3, step, (0, jacobian(x)))
+    assert_same(densify(J), jax.jacfwd(stencil)(2 * x))
+
+
+@MODES
+@FORMATS
+def test_derivatives_of_the_result(transform, dense, format):
+    def loss(jacobian_of, x, a):
+        J = densify(jacobian_of(lambda x: a * stencil(a * x))(x))
+        return jnp.sum(jnp.sin(J) * normal(5, 5))
+
+    point = normal(5), normal(5, seed=1).at[2].set(0.0)  # a zero that must not thin the pattern
+
+    def derivatives(jacobian_of):
+        f = lambda *point: loss(jacobian_of, *point)
+        return jax.jit(lambda *p: (jax.grad(f, (0, 1))(*p), jax.jvp(f, p, p[::-1])))(*point)
+
+    assert_same(derivatives(lambda f: transform(f, format=format)), derivatives(dense))
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}, {"check": True}])
+@pytest.mark.parametrize("n", [9, 100_000])
+def test_gradient_through_every_schedule(options, n):
+    x, v = normal(n), normal(n, seed=1)
+    got = jax.grad(lambda x: v @ (sparse_jacfwd(ring, **options)(x) @ v))(x)
+    assert_same(got, jax.grad(lambda x: v @ jax.jvp(ring, (x,), (v,))[1])(x))
+
+
+def test_a_jacobian_of_a_jacobian():
+    f, x = lambda x: sparse_jacfwd(ring)(x).values, normal(6)
+    assert_same(sparse_jacfwd(f)(x).todense(), jax.jacfwd(f)(x))
+
+
+@MODES
+def test_collectives_of_an_outer_map(transform, dense):
+    f, xs = lambda x: stencil(x) * lax.psum(x, "i") * lax.axis_index("i"), normal(4, 5)
+    for outer in jax.vmap, jax.pmap:
+        J = outer(transform(f), axis_name="i")(xs)
+        assert J.pattern.nnz == 13
+        assert_same(J.todense(), outer(dense(f), axis_name="i")(xs))
+
+
+@MODES
+def test_inside_shard_map(transform, dense):
+    mesh, x = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,)), normal(20)
+    mapped = lambda f: jax.jit(
+        jax.shard_map(f, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    )
+    for options in {}, {"chunk_size": 2}:
+        assert_same(mapped(transform(ring, format="dense", **options))(x), mapped(dense(ring))(x))
+
+
+@MODES
+@pytest.mark.parametrize("format", ["operator", "tridiagonal", "banded", "bcoo"])
+def test_a_band_embeds_nothing_of_its_size(transform, dense, format):
+    def size(n):
+        return len(jax.jit(transform(stencil, format=format)).lower(normal(n)).as_text())
+
+    assert size(400_000) < 1.05 * size(100_000)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accelerators_run_all_colors_at_once(platform):
+    wide = lambda x: ring(ring(ring(ring(ring(x)))))
+    traced = jax.jit(sparse_jacfwd(wide)).trace(normal(50_000))
+    assert "stablehlo.while" in traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert "stablehlo.while" not in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.fixture
+def detections(monkeypatch):
+    """A list that grows with each detection."""
+    module, calls = importlib.import_module("jaxjac._detect.detect"), []
+    original = module._detect
+    monkeypatch.setattr(module, "_detect", lambda *args: calls.append(1) or original(*args))
+    module._cache.clear()
+    return calls
+
+
+@MODES
+def test_a_second_call_detects_nothing(transform, dense, detections):
+    order = np.array([3, 0, 4, 1, 2])
+    for step in range(1, 4):
+        old, dt = normal(5, seed=step), 0.1 * step
+
+        def f(x, a, count, old=old, dt=dt):
+            u = lax.scan(lambda u, _: (jax.nn.relu(ring(u)), None), x[order], length=2)[0]
+            return a * u * old * dt + count
+
+        args = normal(5, seed=step + 5), 0.5 * step, step
+        assert_same(transform(f)(*args).todense(), dense(f)(*args))
+    assert len(detections) == 1
+
+
+def test_a_second_call_compiles_nothing():
+    compilations = []
+    listener = lambda name, *_, **__: (
+        compilations.append(name) if "backend_compile" in name else None
+    )
+    xs, jacobian = normal(2, 13), sparse_jacfwd(ring)
+    first, second = xs[0], xs[1]
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        jacobian(first)
+        count = len(compilations)
+        jacobian(second)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert len(compilations) == count > 0
+
+
+@MODES
+def test_changed_constants_get_a_fresh_pattern(transform, dense):
+    state = {"order": np.arange(5), "matrix": np.ones((5, 5)), "scale": 0.0, "shift": 0}
+
+    def f(x):
+        looped = lax.fori_loop(0, 1, lambda _, u: jnp.roll(u, jnp.int32(state["shift"])), x)
+        return state["matrix"] @ x[state["order"]] ** 2 + state["scale"] * x[::-1] + looped
+
+    def in_place():
+        state["order"][:] = [4, 2, 0, 3, 1]
+
+    jacobian, x = transform(f), normal(5)
+    changes = {"matrix": np.eye(5)}, {"scale": 2.0}, {"shift": 2}, {"matrix": np.eye(5, k=1)}
+    for change in lambda: None, *(lambda c=c: state.update(c) for c in changes), in_place:
+        change()
+        J, want = jacobian(x), dense(f)(x)
+        assert_same(J.todense(), want)
+        assert J.pattern == jaxjac.Pattern.from_matrix(want)
+
+
+def test_changed_callbacks_and_loop_constants_are_not_stale():
+    x, logs = normal(3), []
+    for scale in 2.0, 3.0:
+
+        def looped(x, scale=scale):
+            return lax.fori_loop(0, 2, lambda _, u: scale * u, x)
+
+        def logged(x, scale=scale):
+            jax.debug.callback(lambda: logs.append(scale))
+            return x
+
+        assert_allclose(sparse_jacfwd(looped)(x).values, scale**2)
+        sparse_jacfwd(logged)(x)
+    jax.effects_barrier()
+    assert logs == [2.0, 3.0]
+
+
+def test_no_tracer_outlives_its_trace():
+    with jax.checking_leaks():
+        J = jax.jit(lambda a, x: sparse_jacfwd(lambda x: a * ring(x))(x))(2.0, normal(7))
+    assert_same(J.todense(), 2 * jax.jacfwd(ring)(normal(7)))
+
+
+def test_bands_need_no_numba():
+    code = (
+        "import sys, jax.numpy as jnp, jaxjac\n"
+        "jaxjac.sparse_jacfwd(lambda x: jnp.diff(x, 2) ** 2)(jnp.ones(300_000))\n"
+        "sys.exit('numba' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

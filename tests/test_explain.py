@@ -1,0 +1,56 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import pytest
+
+import jaxjac
+from jaxjac import explain
+
+from .helpers import normal, stencil
+
+matplotlib.use("Agg")
+
+
+def constrained(x):
+    local = stencil(x[:-1])
+    forced = local * x[-1]
+    total = x.sum()
+    return jnp.append(forced, total)
+
+
+def test_a_band():
+    report = explain(stencil, normal(4))
+    for fact in "4 × 4, 10 entries", "Structure: tridiagonal", "sparse_jacfwd: 3 (lower bound 3)":
+        assert fact in report
+    assert report.endswith("  ■ ■ · ·\n  ■ ■ ■ ·\n  · ■ ■ ■\n  · · ■ ■")
+    assert repr(report) == report
+
+
+@pytest.mark.parametrize("n", [12, 5000])
+def test_dense_lines_are_traced_to_their_source(n):
+    report, first = explain(constrained, normal(n)), inspect.getsourcelines(constrained)[1]
+    assert f"{__file__}:{first + 2}: mul spreads one element over {n - 1}" in report
+    assert f"{__file__}:{first + 3}: reduce_sum merges {n} elements into one" in report
+    assert f"sparse_jacfwd: {n} " in report
+    assert len(report) < 4000
+
+
+def test_a_refusal_is_explained():
+    assert "max_nnz" in explain(lambda x: x - x.mean(), jax.ShapeDtypeStruct((10**5,), float))
+
+
+def test_nothing_to_draw():
+    assert "0 × 0, 0 entries" in explain(jnp.sin, normal(0))
+    assert jaxjac.spy(jaxjac.Pattern.banded(0, 0, 0)).get_title() == "0 entries, 0 colors"
+
+
+def test_spy_shows_each_entry_in_its_color():
+    J = jaxjac.sparse_jacfwd(stencil)(normal(5))
+    mask, colors = J.pattern.to_scipy().toarray(), np.arange(5) % 3
+    by_row = jaxjac.color(J.pattern, "rev")
+    for subject, want in (J, colors), (J.pattern, colors), (by_row, colors[:, None]):
+        image = jaxjac.spy(subject).images[0].get_array()
+        np.testing.assert_array_equal(image.filled(-1), np.where(mask, want, -1))
