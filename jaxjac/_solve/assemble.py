@@ -12,15 +12,15 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
-from .._band import is_narrow
 from .._color import Coloring
 from .._errors import SparsityError
 from .._indexing import put, take
-from .._operators import BandedOperator, Operator, Signature, SparseOperator, TridiagonalOperator
+from .._operators import Operator, Signature, SparseOperator, TridiagonalOperator
 from .._operators.convert import locate
 from .._pattern import Pattern, full_band, is_full_band, union
 from .._space import Space, cast, promote
 from .._transforms import sparse_jacobian
+from .grid import GridOperator
 from .method import arrange, inverse
 from .refine import norm, probe
 
@@ -46,15 +46,13 @@ def signature_of(operator: lx.AbstractLinearOperator) -> Signature:
 
 
 def assemble(operator: lx.AbstractLinearOperator, sparsity: Pattern | Coloring | None) -> Operator:
-    """The matrix of `operator`. With `sparsity`, its type depends on nothing else but the dtype."""
+    """The matrix of `operator`. Its type depends only on its pattern and dtype."""
     signature = signature_of(operator)
     dtype = promote([signature.inputs.dtype, signature.outputs.dtype, np.float32])  # for LAPACK
     matrix = _stored(operator, dtype)
     if sparsity is None:
         matrix = _colored(operator, signature, dtype, None) if matrix is None else matrix
-        # Products and factors both want a band by diagonal, so rearrange it once.
-        by_row = isinstance(matrix, SparseOperator) and is_narrow(matrix.pattern)
-        return _widened(matrix, matrix.pattern) if by_row else matrix
+        return _widened(matrix, matrix.pattern)
     given = sparsity.pattern if isinstance(sparsity, Coloring) else sparsity
     pattern = _completed(given, signature.shape)
     if matrix is None or _union(matrix.pattern, pattern) != pattern:
@@ -182,8 +180,7 @@ def _sum(a: Operator, b: Operator) -> Operator:
 def _widened(matrix: Operator, pattern: Pattern) -> Operator:
     """The same matrix on a `pattern` that contains its own."""
     if _is_band(pattern):
-        diagonals = pattern.diagonals
-        return BandedOperator(matrix._band(diagonals).T.grid, -diagonals[0], diagonals[-1])
+        return GridOperator(matrix._band(pattern.diagonals))
     values = matrix._entries()
     if matrix.pattern != pattern:
         values = arrange(values, inverse(_positions(matrix.pattern, pattern), pattern.nnz))
@@ -191,7 +188,9 @@ def _widened(matrix: Operator, pattern: Pattern) -> Operator:
 
 
 def _is_band(pattern: Pattern) -> bool:
-    return is_full_band(pattern) and len(set(pattern.shape)) == 1 and 0 in pattern.diagonals
+    """Whether the pattern is a square band around the diagonal, and far from dense."""
+    (m, n), diagonals = pattern.shape, pattern.diagonals
+    return is_full_band(pattern) and m == n and 0 in diagonals and len(diagonals) <= n
 
 
 @functools.lru_cache(maxsize=16)

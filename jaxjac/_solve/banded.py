@@ -31,7 +31,7 @@ class Banded(SquareMethod):
         self.description = f"banded LU ({lower} below the diagonal, {upper} above)"
 
     def factor(self, matrix: Operator) -> Factors:
-        rows = matrix._band(range(-self.lower, self.upper + 1)).trimmed().grid.T
+        rows = matrix._band(range(-self.lower, self.upper + 1)).grid.T
         return factor(rows, self.lower)
 
     def substitute(self, factors: Factors, b: jax.Array, transposed: bool) -> jax.Array:
@@ -41,12 +41,12 @@ class Banded(SquareMethod):
 def factor(rows: jax.Array, lower: int) -> Factors:
     """Factor the matrix whose entry (i, j) is `rows[i, lower + j - i]`."""
     eliminate = functools.partial(_eliminate, lower=lower)
-    if jax.__version_info__ >= (0, 11) or jax.device_count() > 1:
+    if jax.__version_info__ >= (0, 12) or jax.device_count() > 1:
         return eliminate(rows)
 
-    # JAX 0.10 runs this loop an operation at a time, 15 times slower on a narrow band, unless the
-    # call bears the mark that XLA gives to loops it compiles as one kernel. Such a kernel can't
-    # hold the collectives of a sharded matrix, nor a large sum.
+    # Earlier versions run this loop an operation at a time, 15 times slower on a narrow band,
+    # unless the call bears the mark that XLA gives to loops it compiles as one kernel. Such a
+    # kernel can't hold the collectives of a sharded matrix, nor a large sum.
     def as_one_kernel(rows: jax.Array) -> Factors:
         return set_xla_metadata(eliminate(rows), xla_cpu_small_call="true", inlineable="false")
 

@@ -62,10 +62,11 @@ def refine(
         # One small correction may be luck, as the residual is mostly rounding noise by then.
         drift = change * last.change
         doubtful = augmented | (jnp.maximum(missed, eps * terms) > eps**0.5 * size)
-        trusted = (error <= eps**0.5) & (~doubtful | (drift <= SETTLED))
-        trusted &= augmented | (_ratio(missed, size) < 1)
+        plausible = augmented | (_ratio(missed, size) < 1)
+        trusted = plausible & (error <= eps**0.5) & (~doubtful | (drift <= SETTLED))
+        shrinking = (last.steps < 2) | (change < last.change / 2)
         go_on = (error > ROUNDING * eps) & (error < last.error / 2)
-        go_on |= doubtful & (drift > goal) & ((last.steps < 2) | (change < last.change / 2))
+        go_on |= plausible & doubtful & shrinking & (drift > goal)
         go_on &= jnp.isfinite(error) & (last.steps + 1 < MAX_STEPS)
         return _Iterate(x, residual, last.steps + 1, error, change, trusted, ~go_on)
 

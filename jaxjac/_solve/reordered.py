@@ -5,11 +5,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from .._band import Band
 from .._indexing import take
-from .._operators import BandedOperator, Operator
+from .._operators import Operator
 from .._pattern import Pattern
 from .._space import PyTree
 from .banded import Banded
+from .grid import GridOperator
 from .method import SquareMethod, arrange, inverse
 from .refine import norm
 from .tridiagonal import Tridiagonal
@@ -44,15 +46,16 @@ class Reordered(SquareMethod):
         self.description = f"{self.inner.description} after {how}"
         nnz = rows.size - signs.size
         self.sources = np.full((self.lower + self.upper + 1, size), nnz, np.int32)
-        self.sources[self.upper + rows - columns, columns] = np.concatenate(
+        self.sources[self.lower + columns - rows, rows] = np.concatenate(
             [np.arange(nnz), nnz + 1 + (signs < 0)]
         )
 
     def factor(self, matrix: Operator) -> PyTree:
         values = matrix._entries()
         link = norm(values).astype(values.dtype)
-        bands = arrange(values, self.sources, link, -link)
-        return self.inner.factor(BandedOperator(bands, self.lower, self.upper))
+        grid = arrange(values, self.sources, link, -link)
+        band = Band(grid, range(-self.lower, self.upper + 1), grid.shape[1])
+        return self.inner.factor(GridOperator(band))
 
     def substitute(self, factors: PyTree, b: jax.Array, transposed: bool) -> jax.Array:
         into, out_of = (self.equations, self.unknowns)[:: -1 if transposed else 1]

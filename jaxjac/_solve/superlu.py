@@ -17,9 +17,10 @@ from .._operators import Operator
 from .._pattern import Pattern, with_values
 from .method import SquareMethod
 
-# The newest factor is always kept. So are a few before it, and more of them for a batch, while
-# they fit in so many bytes.
-FEW, FEW_BYTES, BATCH_BYTES = 4, 2**30, 2**27
+# The newest factor is always kept. So are a few before it, or a whole batch, if they fit in so
+# many bytes.
+FEW, FEW_BYTES, BATCH_BYTES = 4, 2**30, 2**28
+RESERVED = 60  # SuperLU starts with about this many slots for each entry of the matrix
 
 
 class _Kept(NamedTuple):
@@ -84,9 +85,11 @@ def _recall(pattern: Pattern, values: np.ndarray, batch: int) -> Any:
     key = pattern, values.dtype, zlib.crc32(data)
     kept = _kept.pop(key, None)
     if kept is None or kept.values != data:
-        _make_room(batch)
+        slot = values.itemsize + 4
+        reserved = RESERVED * pattern.nnz * slot
+        _make_room(batch if batch * reserved <= BATCH_BYTES else 0)
         lu = _factor(pattern, values)
-        kept = _Kept(data, lu, len(data) + (0 if lu is None else lu.nnz * (values.itemsize + 4)))
+        kept = _Kept(data, lu, len(data) if lu is None else max(reserved, lu.nnz * slot))
     _kept[key] = kept
     return kept.lu
 
@@ -116,9 +119,14 @@ def _factor(pattern: Pattern, values: np.ndarray) -> Any:
             "options": {"SymmetricMode": True},
         }
     try:
-        return splu(matrix, **options)
-    except RuntimeError:  # exactly singular
-        return None
+        # Small panels and no padded supernodes take a fifth off the time on 2-D meshes.
+        return splu(matrix, relax=1, panel_size=4, **options)
+    except RuntimeError as error:
+        if "malloc" in str(error).lower():
+            raise MemoryError(
+                f"SuperLU ran out of memory on {pattern}. Use SparseSolver(method='iterative')."
+            ) from error
+        return None  # exactly singular
 
 
 @functools.lru_cache(maxsize=16)

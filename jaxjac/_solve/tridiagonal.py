@@ -13,7 +13,7 @@ class Tridiagonal(SquareMethod):
     description = "tridiagonal LU"
 
     def factor(self, matrix: Operator) -> jax.Array:
-        return matrix._band(TRIDIAGONAL).trimmed().grid
+        return matrix._band(TRIDIAGONAL).grid
 
     def substitute(self, factors: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
         band = Band(factors, TRIDIAGONAL, b.size)

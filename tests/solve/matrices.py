@@ -73,7 +73,7 @@ PATHS = {
     "tridiagonal": (band(12, 1, 1), "auto"),
     "banded": (band(20, 2, 3), "auto"),
     "reordered": (shuffled(band(24, 2, 1)), "auto"),
-    "blocks": (shuffled(blocks(1, 3, 9, 3)), "auto"),
+    "blocks": (shuffled(blocks(3, 7, 3, 8)), "auto"),
     "bordered": (bordered(band(40, 1, 1)), "auto"),
     "superlu": (scattered(30, 30), "superlu"),
     "iterative": (scattered(40, 40), "iterative"),

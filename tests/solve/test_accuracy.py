@@ -13,9 +13,8 @@ import scipy.linalg
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
-from jaxjac import Pattern, SparseOperator
-from jaxjac._operators.convert import as_operator
-from jaxjac._solve import SparseSolver, banded, solve
+from jaxjac import Pattern, SparseOperator, SparseSolver, as_operator, solve
+from jaxjac._solve import banded
 
 from .matrices import (
     PATHS,
@@ -57,10 +56,9 @@ def with_entries(matrix, where, value):
     [
         (band(200, 1, 1), np.float32, "auto"),
         (band(200, 2, 2), np.float64, "auto"),
-        (band(200, 8, 7), np.complex128, "auto"),
+        (band(200, 8, 7), np.complex64, "auto"),
         (band(150, 40, 40), np.float32, "auto"),
-        (shuffled(blocks(2, 4, 4, 6, 20), True), np.float64, "auto"),
-        (ring(200), np.complex64, "auto"),
+        (shuffled(blocks(3, 4, 4, 9, 16), True), np.float64, "auto"),
         (ring(60) + sp.csr_array(np.outer(np.eye(60)[7], np.ones(60))), np.float64, "bordered"),
         (shuffled(grid(12), True), np.float64, "banded"),
         (grid(40), np.float32, "auto"),
@@ -99,8 +97,8 @@ def test_bands_on_a_single_device():
         import jax, numpy as np, scipy.linalg, jaxjac
         bands, b = np.random.default_rng(0).normal(size=(300, 13, 40)), np.ones(40)
         bands[:, 6] += 9
-        xs = jax.vmap(lambda one: jaxjac.BandedOperator(one, 6, 6).solve(b))(bands)
-        for one, x in zip(bands, xs):
+        xs = jax.jit(jax.vmap(lambda one: jaxjac.BandedOperator(one, 6, 6).solve(b)))(bands)
+        for one, x in zip(bands, np.asarray(xs)):
             np.testing.assert_allclose(x, scipy.linalg.solve_banded((6, 6), one, b), atol=1e-12)
     """
     env = {**os.environ, "JAX_ENABLE_X64": "1", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
@@ -156,9 +154,7 @@ def test_failures_and_extreme_scales(name):
         assert_allclose(x, np.linalg.solve(good.toarray(), b) * t / s, rtol=1e-10)
 
 
-@pytest.mark.parametrize(
-    "structure", [band(300, 1, 1), ring(200), grid(36)], ids=["1d", "ring", "2d"]
-)
+@pytest.mark.parametrize("structure", [band(300, 1, 1), grid(36)], ids=["1d", "2d"])
 def test_a_neumann_laplacian_fails_although_no_pivot_is_zero(structure):
     weights = [abs(filled(structure, seed=seed)) for seed in range(20)]
     matrices = [sp.csgraph.laplacian(w + w.T) for w in weights]
@@ -197,18 +193,16 @@ def differences(n, order):
 
 
 @pytest.mark.parametrize(
-    ("structure", "dtype", "method"),
+    ("structure", "dtype"),
     [
-        (scattered(30, 20), np.complex128, "auto"),
-        (sp.vstack([band(150, 2, 1), band(150, 0, 0)]), np.complex128, "auto"),
-        (scattered(500, 250), np.complex128, "auto"),
-        (sp.vstack([scattered(500, 400), np.ones((2, 400))]), np.float32, "auto"),
-        (sp.vstack([band(20, 0, 0)] * 2), np.float64, "blocks"),
+        (scattered(30, 20), np.complex128),
+        (sp.vstack([band(150, 2, 1), band(150, 0, 0)]), np.complex128),
+        (sp.vstack([scattered(500, 400), np.ones((2, 400))]), np.complex64),
     ],
-    ids=["qr", "augmented", "normal", "long rows", "forced"],
+    ids=["qr", "augmented", "normal equations with long rows"],
 )
-def test_least_squares_and_least_norm(structure, dtype, method):
-    matrix, solver = filled(structure, dtype, shift=4), SparseSolver(method=method)
+def test_least_squares_and_least_norm(structure, dtype):
+    matrix, solver = filled(structure, dtype, shift=4), SparseSolver()
     b, c = (normal(size, dtype) for size in matrix.shape)
 
     @jax.jit

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from jaxjac import Pattern, SparsityError
-from jaxjac._operators.convert import as_operator
-from jaxjac._solve import SparseSolver, describe
+from jaxjac import Pattern, SparseSolver, SparsityError, as_operator
+from jaxjac._solve import describe
 
 from .matrices import band, blocks, bordered, filled, grid, ring, scattered, shuffled
 

@@ -14,13 +14,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxjac import (
     BandedOperator,
     Pattern,
+    SparseSolver,
     SparsityError,
+    as_operator,
     color,
     jacobian_sparsity,
+    solve,
     sparse_jacfwd,
 )
-from jaxjac._operators.convert import as_operator
-from jaxjac._solve import SparseSolver, solve
 
 from .matrices import band, filled, normal, ring, scattered
 
@@ -135,14 +136,15 @@ def test_a_matrix_that_is_not_the_operator_fails(operator, sparsity, caplog):
 def test_newton_and_its_adjoint():
     solver = SparseSolver(jacobian_sparsity(graph, normal(N)))
 
-    def root(shift, linear_solver):
+    def root(shift):
         residual = lambda u, shift: graph(u) - shift * jnp.arange(N)
-        newton = optx.Newton(1e-12, 1e-12, linear_solver=linear_solver)
-        adjoint = optx.ImplicitAdjoint(linear_solver)
-        return optx.root_find(residual, newton, jnp.zeros(N), shift, adjoint=adjoint).value.sum()
+        newton = optx.Newton(1e-12, 1e-12, linear_solver=solver)
+        adjoint = optx.ImplicitAdjoint(solver)
+        return optx.root_find(residual, newton, jnp.zeros(N), shift, adjoint=adjoint).value
 
-    both = lambda solver: jax.jit(jax.value_and_grad(lambda shift: root(shift, solver)))(0.5)
-    assert_allclose(both(solver), both(lx.LU()))
+    u, slope = jax.jit(lambda: jax.jvp(root, (0.5,), (1.0,)))()
+    assert_allclose(5 * u + np.sin(u)[NEIGHBORS] - 1, 0.5 * np.arange(N), atol=1e-12)
+    assert_allclose(5 * slope + (np.cos(u) * slope)[NEIGHBORS], np.arange(N), atol=1e-12)
 
 
 @pytest.mark.parametrize("given", [False, True])

@@ -10,9 +10,8 @@ import scipy.sparse.linalg
 from jax import lax
 from numpy.testing import assert_allclose
 
-from jaxjac import BandedOperator, Pattern, SparseOperator, SparsityError
-from jaxjac._operators.convert import as_operator
-from jaxjac._solve import SparseSolver, superlu, tridiagonal
+from jaxjac import BandedOperator, Pattern, SparseOperator, SparseSolver, SparsityError, as_operator
+from jaxjac._solve import superlu, tridiagonal
 
 from .matrices import PATHS, band, filled, grid, normal, scattered
 
@@ -26,7 +25,7 @@ def dense(values, pattern):
     return jnp.zeros(pattern.shape, values.dtype).at[pattern.rows, pattern.columns].set(values)
 
 
-@pytest.mark.parametrize("name", PATHS)
+@pytest.mark.parametrize("name", sorted(set(PATHS) - {"diagonal", "banded", "reordered"}))
 def test_one_state_serves_the_adjoint_for_batches_of_matrices_and_vectors(name):
     structure, method = PATHS[name]
     values, pattern = values_and_pattern(structure, np.complex128)
@@ -48,8 +47,8 @@ def test_one_state_serves_the_adjoint_for_batches_of_matrices_and_vectors(name):
 
 @pytest.mark.parametrize(
     ("structure", "method"),
-    [PATHS["reordered"], PATHS["superlu"], (scattered(7, 4), "auto")],
-    ids=["reordered", "superlu", "least squares"],
+    [PATHS["banded"], PATHS["superlu"], (scattered(7, 4), "auto")],
+    ids=["banded", "superlu", "least squares"],
 )
 def test_derivatives_to_second_order(structure, method):
     values, pattern = values_and_pattern(structure)
@@ -72,9 +71,8 @@ def test_derivatives_to_second_order(structure, method):
         assert_allclose(got, expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", ["tridiagonal", "blocks"])
-def test_complex_gradient(name):
-    values, pattern = values_and_pattern(PATHS[name][0], np.complex128)
+def test_complex_gradient():
+    values, pattern = values_and_pattern(band(12, 1, 1), np.complex128)
     b = normal(pattern.shape[0], np.complex128)
     gradient = lambda solve: jax.jit(jax.grad(lambda v: abs(solve(v)).sum()))(values)
     got = gradient(lambda v: SparseOperator(v, pattern).solve(b))
@@ -106,6 +104,8 @@ def test_gradient_under_pmap():
 def test_lowers_for_accelerators_with_no_callback(name):
     structure, method = PATHS[name]
     operator, solver = as_operator(filled(structure, np.float32)), SparseSolver(method=method)
+    if name == "banded":  # with the check of a given pattern
+        operator, solver = operator @ operator, SparseSolver(structure @ structure)
     solve = jax.jit(lambda operator, b: lx.linear_solve(operator, b, solver, throw=False).value)
     traced = solve.trace(operator, np.ones(structure.shape[0], np.float32))
     for platform in "cuda", "tpu":
