@@ -1,5 +1,6 @@
 """From a tangent's nodes to the seeds that they stand for."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from .graph import Graph, Group
 from .value import Value
 
 SMALL = 64  # a set of at most this many seeds is written out, so that no row retraces its making
+SHALLOW = 2**12  # that isn't worth a pass where no search can take more steps than this
 
 
 class Sets(NamedTuple):
@@ -63,24 +65,25 @@ class _Search:
         self.stop = np.cumsum(np.concatenate(counts))
         self.start = np.concatenate([[0], self.stop[:-1]])
         edges = int(self.stop[-1])
-        self.steps = edges * min(len(roots), 64)
-        self.pool = np.empty(2 * edges + 1024 * SMALL, np.int32)
+        fans = (max(g.weight, int(g.counts.max(initial=1))) for g in self.groups)
+        shortcuts = shortcuts and sum(map(math.log2, fans)) > math.log2(SHALLOW)
+        self.steps, self.edges = edges * min(len(roots), 64), edges
+        self.pool = np.empty(edges + shortcuts * (edges + 1024 * SMALL), np.int32)
         parts = [*(group.children for group in self.groups), roots.ravel()]
         np.concatenate(parts, out=self.pool[:edges])
-        self.seen = np.zeros(graph.size, np.int32)
+        self.seen, stack = np.zeros(graph.size, np.int32), np.empty(self.start.size, np.int32)
+        self.arrays = self.start, self.stop, self.pool, self.seen, floor, stack
         if shortcuts:
             inner = self.start.size - len(roots)
-            args = self.start, self.stop, self.pool, self.seen, floor, inner, edges
-            kernel(_write_out_small_sets, self.steps)(*args)
+            kernel(_write_out, self.steps)(*self.arrays, inner, edges)
 
     def run(self, limit: int) -> Sets:
-        indptr, stack = np.zeros(self.rows + 1, np.int64), np.empty(self.start.size, np.int32)
-        total = min(limit, 2 * self.pool.size)  # a guess; a second search has the right count
+        indptr = np.zeros(self.rows + 1, np.int64)
+        total = min(limit, 2 * self.edges)  # a guess; a second search has the right count
         for _ in range(2):
             found = np.empty(total, np.int32)
             self.seen[:] = 0
-            args = self.start, self.stop, self.pool, self.seen, self.floor, stack, indptr, found
-            total = kernel(_search, self.steps)(*args, limit)
+            total = kernel(_search, self.steps)(*self.arrays, indptr, found, limit)
             if total > limit:
                 raise TooDense(int(np.diff(indptr).argmax()))
             if total <= found.size:
@@ -93,42 +96,55 @@ class _Search:
         return Sets(indptr, matrix.indices)
 
 
-def _write_out_small_sets(
+def _write_out(
     start: np.ndarray,
     stop: np.ndarray,
     pool: np.ndarray,
     seen: np.ndarray,
     floor: int,
+    stack: np.ndarray,
     nodes: int,
     free: int,
 ) -> None:
-    """Give each node with a small set that set as its children, for as long as `pool` has room."""
-    done = np.zeros(nodes, np.bool_)
+    """Give a node its set as its children, if the set is small or they outnumber it.
+
+    Many rows may share a long chain, or a long sum, that comes down to a few seeds.
+    """
+    is_small, found = np.zeros(nodes, np.bool_), np.empty(floor, np.int32)
     for v in range(nodes):
-        count, largest, size = 0, -1, 0
-        for edge in range(start[v], stop[v]):
-            child = pool[edge] - floor
-            first, last = edge, edge + 1
-            if child >= 0:
-                if not done[child]:
-                    count = SMALL + 1
-                    break
-                first, last = start[child], stop[child]
-                if last - first > size:
-                    largest, size = child, last - first
-            for position in range(first, last):
-                leaf = pool[position]
-                if leaf != 0 and seen[leaf] != v + 1:
-                    seen[leaf] = v + 1
-                    pool[free + count] = leaf
+        degree = stop[v] - start[v]
+        room, count, twin, twin_count = max(degree, SMALL), 0, -1, 0
+        mark = seen[0] = seen[floor + v] = v + 1
+        stack[0], depth = v, 1
+        while depth and count <= room:
+            depth -= 1
+            u = stack[depth]
+            if is_small[u] and stop[u] - start[u] > twin_count:
+                twin, twin_count = u, stop[u] - start[u]
+            for edge in range(start[u], stop[u]):
+                child = pool[edge]
+                if seen[child] == mark:
+                    continue
+                seen[child] = mark
+                if child < floor:
+                    found[count] = child
                     count += 1
-            if count > SMALL:
-                break
-        if largest >= 0 and count == size:  # the same set as that child's
-            start[v], stop[v], done[v] = start[largest], stop[largest], True
-        elif count <= SMALL and free + count + 2 * SMALL < len(pool):
-            start[v], stop[v], done[v] = free, free + count, True
-            free += count
+                elif degree > SMALL or is_small[child - floor]:
+                    stack[depth] = child - floor
+                    depth += 1
+                else:
+                    count = room + 1
+                    break
+        if count == twin_count and twin >= 0:
+            start[v] = start[twin]
+        elif count <= degree or (count <= SMALL and free + count <= len(pool)):
+            if count > degree:
+                start[v], free = free, free + count
+            for i in range(count):
+                pool[start[v] + i] = found[i]
+        else:
+            continue
+        stop[v], is_small[v] = start[v] + count, count <= SMALL
 
 
 def _search(

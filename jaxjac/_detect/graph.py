@@ -79,15 +79,17 @@ class Graph:
         if not (fan and value.slots):
             return Value(shape)
         if fan * len(value.slots) > self.max_merge:
-            children = self.condense(value).T[:, sources]
-            nodes = self.link(np.tile(counts, shape[1]), children.ravel(), fan)
+            # A row that is used many times is worth a node of its own.
+            slots = value.slots if sources.size <= value.shape[0] else [self.condense(value)]
+            children = np.stack([slot.T for slot in slots], -1).take(sources, axis=1)
+            nodes = self.link(np.tile(counts * len(slots), shape[1]), children.ravel(), fan)
             return Value(shape, [nodes.reshape(shape[::-1]).T])
-        starts, slots = np.cumsum(counts) - counts, []
+        starts, taken = np.cumsum(counts) - counts, []
         for i in range(fan):
             present = (counts > i)[:, None]
             rows = sources[np.minimum(starts + i, sources.size - 1)]
-            slots += [np.where(present, slot[rows], 0) for slot in value.slots]
-        return Value(shape, _pack((), slots))
+            taken += [np.where(present, slot[rows], 0) for slot in value.slots]
+        return Value(shape, _pack((), taken))
 
     def prefix(self, value: Value, axis: int, reverse: bool) -> Value:
         """The running union along an axis."""

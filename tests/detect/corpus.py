@@ -442,7 +442,7 @@ def straight_through_round():  # the primal is piecewise constant, the rule is t
 
 
 @case
-def custom_vjp_clip():  # clipping by norm: the backward rule is NONLINEAR, so summed seeds are invalid
+def custom_vjp_clip():  # clipping by norm: a nonlinear rule, so seeds cannot be summed
     g = jax.custom_vjp(lambda u: u)
     g.defvjp(lambda u: (u, None), lambda _, c: (c * 3 / jnp.maximum(3, jnp.linalg.norm(c)),))
     return lambda x: lap(g(x)), vec()
@@ -503,7 +503,7 @@ def custom_linear_solve_diag():  # implicit solve with a diagonal operator
 
 
 @case
-def custom_root_bisection():  # bisection has no derivative of its own; the implicit rule supplies it
+def custom_root_bisection():  # bisection has no derivative; the implicit rule supplies one
     def root(a):
         def bisect(g, _):
             def halve(_, s):
@@ -602,7 +602,7 @@ def eqx_mlp_vmapped():  # learned pointwise reaction term
     return lambda x: jax.vmap(net)(x.reshape(8, 3)).ravel(), vec()
 
 
-# ---------------------------------------------------------------- non-finite values, degenerate shapes
+# ------------------------------------------------------ non-finite values, degenerate shapes
 
 
 @case

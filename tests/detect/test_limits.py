@@ -155,6 +155,14 @@ def test_dense_only_on_the_way(f, per_input, mode):
     assert jacobian_sparsity(f, BIG, mode=mode).nnz == per_input * BIG.size
 
 
+def test_many_rows_share_a_long_sum_over_a_few_inputs():
+    def f(x):
+        terms = jnp.sin(jnp.linspace(1, 2, 100_000) * x.sum())
+        return terms / terms.sum()
+
+    assert jacobian_sparsity(f, normal(100)).nnz == 100 * 100_000
+
+
 def on_a_mesh(x, edges):
     return jnp.zeros_like(x).at[edges[:, 0]].add(jnp.sin(x[edges[:, 1]]))
 

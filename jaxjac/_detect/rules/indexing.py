@@ -41,10 +41,11 @@ class Access:
         if (np.diff(targets) > 0).all():
             new = updates.map(lambda slot: _take(slot, sources))
         else:  # with no defined winner among repeats, an overwrite takes their union too
-            order = np.argsort(targets)
-            starts = np.flatnonzero(np.diff(targets[order], prepend=-1))
-            counts, targets = np.diff(starts, append=targets.size), targets[order[starts]]
-            new = graph.combine(updates.reshape(-1, 1), counts, sources[order]).reshape(-1)
+            # Sorting pairs packed into one number is several times faster than argsort.
+            targets, sources = np.divmod(np.sort(targets * updates.size + sources), updates.size)
+            starts = np.flatnonzero(np.diff(targets, prepend=-1))
+            counts, targets = np.diff(starts, append=targets.size), targets[starts]
+            new = graph.combine(updates.reshape(-1, 1), counts, sources).reshape(-1)
 
         def put(slot: np.ndarray, part: np.ndarray) -> np.ndarray:
             slot = np.array(slot, order="C")
