@@ -199,7 +199,7 @@ def time_method(operator, method):
 
 
 def memory():
-    """Peak resident memory only rises, so this goes first. Each figure follows a warm-up."""
+    """Peak resident memory only rises, so this goes first."""
 
     def solver_for(side):
         operator = as_operator(sp.kronsum(laplacian(side), laplacian(side)))
@@ -207,19 +207,19 @@ def memory():
         scaled = lambda scale: SparseOperator(scale * operator.values, operator.pattern)
         return lambda scale: lx.linear_solve(scaled(scale), b, solver).value.sum()
 
-    def growth(run, rounds):
+    def growth(run):
         peaks = []
-        for scale in itertools.islice(FRESH, rounds + 1):
+        for scale in itertools.islice(FRESH, 10):
             jax.block_until_ready(run(scale))
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-        return f"{peaks[0]:.0f} | {peaks[-1]:.0f} |"
+        return f"{peaks[0]:.0f} | {peaks[4]:.0f} | {peaks[9]:.0f} |"
 
-    small, large = solver_for(16), solver_for(64)
+    small, large = solver_for(16), solver_for(40)
     loop = jax.jit(lambda scale: lax.map(small, scale + jnp.arange(1000.0)))
     batch = jax.jit(lambda scale: jax.vmap(large)(scale + jnp.arange(200.0)))
-    print("| SuperLU | peak MB before | after |")
-    print("| 10,000 factorizations in a loop, n = 256 |", growth(loop, 10))
-    print("| 4 calls of a vmap of 200, n = 4,096 |", growth(batch, 4), end="\n\n")
+    print("| SuperLU | peak MB after 1 call | 5 calls | 10 calls |")
+    print("| a loop of 1,000 factorizations, n = 256 |", growth(loop))
+    print("| a vmap of 200, n = 1,600 |", growth(batch), end="\n\n")
 
 
 def main():
