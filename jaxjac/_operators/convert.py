@@ -83,7 +83,9 @@ def _triplets(matrix: Any) -> tuple[jax.Array, Any, Any]:
     """The values, rows and columns. The indices are NumPy arrays unless they were traced."""
     if scipy.sparse.issparse(matrix):
         matrix = matrix.tocoo()
-        return jnp.asarray(matrix.data), matrix.row.astype(np.int64), matrix.col.astype(np.int64)
+        # Integers become floats here, as JAX would wrap them to 32 bits first.
+        values = jnp.asarray(matrix.data.astype(promote([matrix.dtype])))
+        return values, matrix.row.astype(np.int64), matrix.col.astype(np.int64)
     with jax.ensure_compile_time_eval():
         if isinstance(matrix, sparse.BCSR):
             matrix = matrix.to_bcoo()

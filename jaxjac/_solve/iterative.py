@@ -16,7 +16,7 @@ from .._kernel import kernel
 from .._operators import Operator
 from .._pattern import Pattern
 from . import blocks
-from .method import SquareMethod, arrange, inverse
+from .method import SquareMethod, arrange, equilibrate, inverse
 from .refine import norm
 
 BLOCK = 16  # unknowns in a block of the preconditioner
@@ -56,9 +56,11 @@ class Iterative(SquareMethod):
         self, factors: tuple[Operator, jax.Array], b: jax.Array, transposed: bool
     ) -> jax.Array:
         matrix, inverses = factors
-        if transposed:
-            matrix, inverses = matrix._transpose(), inverses.swapaxes(0, 1)
         sources = inverse(self.places, inverses[0].size).reshape(1, BLOCK, -1)
+        if transposed:
+            matrix, scales = equilibrate(matrix._transpose())  # the tolerance compares rows
+            b = b * scales
+            inverses = inverses.swapaxes(0, 1) * arrange(1 / scales, sources)
 
         def precondition(vector: jax.Array) -> jax.Array:
             return take((inverses * arrange(vector, sources)).sum(1).ravel(), self.places)

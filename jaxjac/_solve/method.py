@@ -4,14 +4,17 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._band import entry_indices
 from .._indexing import take
-from .._operators import Operator
+from .._operators import Operator, SparseOperator
 from .._space import PyTree
-from .refine import refine
+from .grid import GridOperator
+from .refine import power_of_two, refine
 
 
 class Method(abc.ABC):
@@ -40,12 +43,13 @@ class SquareMethod(Method):
     def solve(
         self, matrix: Operator, factors: PyTree, b: jax.Array, transposed: bool
     ) -> tuple[jax.Array, jax.Array]:
-        matrix = matrix._transpose() if transposed else matrix
+        # The checks compare rows, and those of the transpose have not been scaled yet.
+        matrix, scales = equilibrate(matrix._transpose()) if transposed else (matrix, 1)
         return refine(
-            lambda residual: self.substitute(factors, residual, transposed),
+            lambda residual: self.substitute(factors, residual / scales, transposed),
             matrix._apply,
             lambda x: jax.tree.map(abs, matrix)._apply(x),
-            b,
+            b * scales,
         )
 
 
@@ -65,6 +69,16 @@ class Singular(SquareMethod):
     ) -> tuple[jax.Array, jax.Array]:
         size = matrix.pattern.shape[not transposed]
         return jnp.full(size, jnp.nan, b.dtype), jnp.array(False)
+
+
+def equilibrate(matrix: Operator) -> tuple[Operator, jax.Array]:
+    """The matrix with its rows scaled to about one size, and what each was multiplied by."""
+    ones = jnp.ones(matrix.pattern.shape[1], jnp.finfo(matrix._dtype).dtype)
+    scales = (1 / power_of_two(jax.tree.map(abs, matrix)._apply(ones))).astype(matrix._dtype)
+    if isinstance(matrix, GridOperator):
+        return eqx.tree_at(lambda band: band.grid, matrix, matrix.grid * scales[None]), scales
+    rows, _ = entry_indices(matrix.pattern)
+    return SparseOperator(matrix._entries() * take(scales, rows), matrix.pattern), scales
 
 
 def apply_linear(

@@ -48,20 +48,26 @@ def refine(
             says little about the error, so only the corrections count.
     """
     eps = float(jnp.finfo(b.dtype).eps)
+    underflow = float(jnp.finfo(b.dtype).tiny) / eps
     goal = min(SETTLED, eps**0.5) if augmented else SETTLED
-    b, unit = _normalized(b)
+    unit = power_of_two(norm(b)).astype(b.dtype)  # a tiny b's residual would underflow
+    b *= 1 / unit
     size = norm(b)
 
     def improve(last: _Iterate) -> _Iterate:
         correction = approximate(last.residual)
         x, first = last.x + correction, last.steps == 0
         residual = b - multiply(x)
-        missed, terms = norm(residual), norm(magnitude(abs(x))) + size
+        sums = magnitude(abs(x)) + abs(b)
+        missed, terms = norm(residual), norm(sums)
         error = _ratio(missed, terms)
         change = jnp.where(first, 1, _ratio(norm(correction), norm(x)))
         # One small correction may be luck, as the residual is mostly rounding noise by then.
         drift = change * last.change
         doubtful = augmented | (jnp.maximum(missed, eps * terms) > eps**0.5 * size)
+        # The largest values hide a row that is small, and a point source whose effect spreads.
+        doubtful |= (abs(residual) > eps**0.5 * sums + underflow).any()
+        doubtful |= eps**0.5 * sums.sum() > abs(b).sum()
         plausible = augmented | (_ratio(missed, size) < 1)
         trusted = plausible & (error <= eps**0.5) & (~doubtful | (drift <= SETTLED))
         shrinking = (last.steps < 2) | (change < last.change / 2)
@@ -91,14 +97,13 @@ def probe(size: int, dtype: np.dtype) -> jax.Array:
     return values * jnp.exp(6j * values) if dtype.kind == "c" else values
 
 
+def power_of_two(size: jax.Array) -> jax.Array:
+    """A power of two near `size` that has a reciprocal. Scaling by it rounds nothing."""
+    info = jnp.finfo(size.dtype)
+    size = size.clip(16 * info.tiny, info.max / 16)
+    return lax.reduce_precision(size, info.nexp, mantissa_bits=0)
+
+
 def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """a / b, where 0 / 0 is 0 and an overflow in b can't pass for a small ratio."""
     return jnp.where(a == 0, 0, jnp.where(jnp.isfinite(b), a / b, jnp.inf))
-
-
-def _normalized(b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """b over a power of two near its size, and that power. A tiny b's residual would underflow."""
-    info = jnp.finfo(b.dtype)
-    size = norm(b).clip(16 * info.tiny, info.max / 16)
-    unit = lax.reduce_precision(size, info.nexp, mantissa_bits=0)
-    return b * (1 / unit).astype(b.dtype), unit.astype(b.dtype)

@@ -39,7 +39,7 @@ class Placement(NamedTuple):
 
 
 class Reordered(SquareMethod):
-    def __init__(self, placement: Placement, how: str = "reordering"):
+    def __init__(self, placement: Placement, how: str):
         size, self.equations, self.unknowns, rows, columns, signs = placement
         self.lower, self.upper = placement.widths
         self.inner = band_method(self.lower, self.upper)

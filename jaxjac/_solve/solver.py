@@ -15,12 +15,14 @@ from .._pattern import Pattern
 from .._space import PyTree, cast
 from .assemble import assemble, signature_of
 from .choose import METHODS, choose
+from .method import equilibrate
 
 
 class State(eqx.Module):
     """A factored matrix, which stands for its transpose or its conjugate if the flags say so."""
 
     matrix: Operator
+    scales: jax.Array  # that the operator's rows were multiplied by to give `matrix`
     factors: PyTree
     signature: Signature = eqx.field(static=True)
     method: str = eqx.field(static=True)
@@ -61,7 +63,7 @@ class SparseSolver(lx.AbstractLinearSolver[State]):
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> State:
         # lineax differentiates the operator, never the state.
         matrix = jax.lax.stop_gradient(assemble(operator, self.sparsity))
-        return State(matrix, _factor(matrix, self.method), signature_of(operator), self.method)
+        return State(*_factor(matrix, self.method), signature_of(operator), self.method)
 
     def compute(
         self, state: State, vector: PyTree, options: dict[str, Any]
@@ -70,7 +72,9 @@ class SparseSolver(lx.AbstractLinearSolver[State]):
         conjugate = jnp.conj if state.conjugated else lambda x: x
         b = conjugate(signature.outputs.ravel(jax.tree.leaves(vector), matrix._dtype))
         method = choose(matrix.pattern, state.method)
-        x, trusted = method.solve(matrix, state.factors, b, state.transposed)
+        before, after = (1, state.scales) if state.transposed else (state.scales, 1)
+        x, trusted = method.solve(matrix, state.factors, before * b, state.transposed)
+        x *= after
         failure = lx.RESULTS.breakdown if state.method == "iterative" else lx.RESULTS.singular
         result = lx.RESULTS.where(trusted, lx.RESULTS.successful, failure)
         return signature.inputs.unravel(conjugate(x)), result, {}
@@ -111,8 +115,11 @@ def solve(operator: lx.AbstractLinearOperator, b: PyTree, *, throw: bool = True)
 
 
 @eqx.filter_jit
-def _factor(matrix: Operator, method: str) -> PyTree:
-    return choose(matrix.pattern, method).factor(matrix)
+def _factor(matrix: Operator, method: str) -> tuple[Operator, jax.Array, PyTree]:
+    # Pivots must not depend on the units of the equations. In least squares those are weights.
+    m, n = matrix.pattern.shape
+    matrix, scales = equilibrate(matrix) if m == n else (matrix, jnp.ones((), matrix._dtype))
+    return matrix, scales, choose(matrix.pattern, method).factor(matrix)
 
 
 def _solve(operator: lx.AbstractLinearOperator, b: PyTree, throw: bool) -> PyTree:

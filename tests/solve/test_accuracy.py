@@ -171,6 +171,31 @@ def test_an_ill_conditioned_matrix_is_not_taken_for_singular(n, dtype, rtol):
     assert_allclose(x, i * (n + 1 - i) / 2, rtol=rtol)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", ["reordered", "bordered"])
+def test_rows_in_very_different_units(name, transposed):
+    """With `transposed`, the factors are those of a matrix whose columns differ so."""
+    good, solver = filled(PATHS[name][0], shift=6), SparseSolver()
+    units = 2.0 ** np.random.default_rng(0).integers(-20, 20, good.shape[0])
+    operator = as_operator((sp.diags_array(units) @ good).astype(np.float32))
+    vectors = normal((8, units.size)) * np.repeat([units, units**0], 4, axis=0)
+
+    def one(b):
+        state = solver.init(operator.T if transposed else operator, {})
+        state = solver.transpose(state, {})[0] if transposed else state
+        return lx.linear_solve(operator, b, solver, state=state).value
+
+    for x, b in zip(jax.jit(jax.vmap(one))(vectors.astype(np.float32)), vectors, strict=True):
+        expected = np.linalg.solve(good.toarray(), b / units)
+        assert_allclose(x, expected, atol=(1e-3 if transposed else 1e-5) * abs(expected).max())
+
+
+def test_a_point_source_beyond_float32_fails():
+    """The solution is no larger than b and has a tiny residual, but not one correct digit."""
+    b = np.eye(1, 10**5, dtype=np.float32)[0]
+    assert np.isnan(as_operator(laplacian(b.size).astype(b.dtype)).solve(b, throw=False)).all()
+
+
 @pytest.mark.parametrize("shape", [(200, 200), (300, 200), (200, 300)])
 def test_a_pattern_without_full_rank(shape):
     matrix = scattered(*shape).tolil()

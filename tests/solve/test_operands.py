@@ -41,7 +41,8 @@ def graph(u, args=None):
 
 def matrix_of(operator, solver=None):
     """The entries that the solver read."""
-    return jax.jit(lambda: (solver or SparseSolver()).init(operator, {}).matrix.as_matrix())()
+    state = jax.jit(lambda: (solver or SparseSolver()).init(operator, {}))()
+    return state.matrix.to_scipy().toarray() / np.reshape(state.scales, (-1, 1))
 
 
 def of(structure):
@@ -207,6 +208,11 @@ def test_as_operator_with_traced_values_or_indices():
     assert_array_equal(exact(bcoo()).to_scipy().toarray(), EXPECTED)
     with pytest.raises(Exception, match="outside its sparsity"):
         jax.block_until_ready(exact(bcoo(DATA + 1)))
+
+
+def test_as_operator_keeps_integers_beyond_32_bits():
+    with jax.enable_x64(False):
+        assert as_operator(sp.csr_array([[2**40]])).values[0] == 2.0**40
 
 
 def test_as_operator_refusals():

@@ -151,7 +151,7 @@ def test_superlu_factors_once_and_keeps_few_factors(factorizations):
         return lax.while_loop(lambda carry: carry[0] < 5, step, (0, b, state))[1]
 
     expected = np.linalg.matrix_power(np.linalg.inv(matrix.toarray()), 5) @ b
-    for count, scale in enumerate(np.arange(1.0, 12), 1):
+    for count, scale in enumerate(np.arange(1.0, 23, 2), 1):  # powers of two are scaled away
         assert_allclose(power(scale), expected / scale**5)
         assert len(factorizations) == count
     assert len(superlu._kept) <= superlu.FEW
