@@ -33,10 +33,12 @@ class Band(NamedTuple):
         if is_narrow(pattern):
             k = len(pattern.diagonals)
             a, b, head, tail = _corners(pattern)
-            before, middle, after = jnp.split(values, [head.size, values.size - tail.size])
-            before = put(jnp.zeros(a * k, values.dtype), before, head)
-            after = put(jnp.zeros((m - b) * k, values.dtype), after, tail)
-            grid = jnp.concatenate([before, middle, after]).reshape(m, k).T
+            stop = values.size - tail.size
+            before = put(jnp.zeros(a * k, values.dtype), values[: head.size], head).reshape(a, k)
+            after = put(jnp.zeros((m - b) * k, values.dtype), values[stop:], tail).reshape(m - b, k)
+            # XLA fuses strided slices into their consumer, but would copy for a transpose.
+            middle = (values[head.size + r : stop : k] for r in range(k))
+            grid = jnp.stack([*map(jnp.concatenate, zip(before.T, middle, after.T, strict=True))])
             return Band(grid, pattern.diagonals, n).select(diagonals)
         slots = pattern.columns - pattern.rows.astype(np.int64) - diagonals.start
         kept = np.flatnonzero((slots >= 0) & (slots < len(diagonals)))
@@ -50,7 +52,7 @@ class Band(NamedTuple):
             slots = pattern.columns - pattern.rows.astype(np.int64) - self.diagonals.start
             return take(self.grid, slots, pattern.rows)
         a, b, head, tail = _corners(pattern)
-        rows = jnp.stack(list(self.select(pattern.diagonals).grid), axis=1)
+        rows = self.select(pattern.diagonals).grid.T
         parts = take(rows[:a].ravel(), head), rows[a:b].ravel(), take(rows[b:].ravel(), tail)
         return jnp.concatenate(parts)
 
@@ -81,8 +83,13 @@ class Band(NamedTuple):
         """The product with a vector."""
         k, m = self.grid.shape
         if not 0 < k <= NARROW:
-            flipped = self.T
-            return flipped._replace(grid=flipped.grid * vector[None]).T.grid.sum(0)
+            padded = _shift(vector, self.diagonals.start, m + k)
+
+            def add(r: jax.Array, total: jax.Array) -> jax.Array:
+                return total + self.grid[r] * lax.dynamic_slice_in_dim(padded, r, m)
+
+            total = jnp.zeros_like(padded[:m])
+            return lax.fori_loop(0, k, add, total) if k else total
         first, *rest = (
             row * _shift(vector, offset, m)
             for row, offset in zip(self.grid, self.diagonals, strict=True)

@@ -8,14 +8,13 @@ import numpy as np
 from ._color import Coloring, color, lower_bound, sources
 from ._detect import DEFAULT_MAX_NNZ, detect, messages
 from ._errors import SparsityError
-from ._operators import Operator
+from ._modes import first_supported, try_mode
 from ._pattern import Pattern, is_full_band
-from ._plan import first_supported, try_mode
 from ._solve import describe
 from ._trace import Call
 
 PICTURE = 32  # rows and columns of the text picture, at most
-PIXELS = 1000  # and of the plot
+PIXELS = 160  # and of the plot: fewer than it has pixels, or resampling would lose single rows
 
 
 class Explanation(str):
@@ -81,7 +80,6 @@ def spy(pattern_or_coloring_or_operator: Any, ax: Any = None) -> Any:
         raise ImportError("spy needs matplotlib: pip install matplotlib") from error
 
     subject = pattern_or_coloring_or_operator
-    subject = subject.pattern if isinstance(subject, Operator) else subject
     coloring = subject if isinstance(subject, Coloring) else color(subject)
     pattern, count = coloring.pattern, coloring.num_colors
     m, n = (max(size, 1) for size in pattern.shape)
@@ -100,6 +98,8 @@ def spy(pattern_or_coloring_or_operator: Any, ax: Any = None) -> Any:
         aspect="equal" if max(m, n) <= 10 * min(m, n) else "auto",
         interpolation="nearest",
     )
+    ax.set(xlim=(-0.5 - n / 50, n - 0.5 + n / 50), ylim=(m - 0.5 + m / 50, -0.5 - m / 50))
+    ax.locator_params(integer=True, nbins=6)
     ax.set(title=f"{pattern.nnz} entries, {count} colors", xlabel="input", ylabel="output")
     return ax
 

@@ -35,10 +35,11 @@ class Pattern:
     def from_matrix(matrix: Any) -> "Pattern":
         """The pattern of a SciPy or JAX sparse matrix, or of a dense array.
 
-        A sparse matrix's stored entries count, zero or not. A dense array's nonzeros do.
+        A sparse matrix's stored entries count, zero or not. A dense array's nonzeros do. An
+        operator or a coloring gives its own pattern.
         """
-        if isinstance(matrix, Pattern):
-            return matrix
+        if isinstance(own := getattr(matrix, "pattern", matrix), Pattern):
+            return own
         if not (scipy.sparse.issparse(matrix) or isinstance(matrix, sparse.BCOO | sparse.BCSR)):
             matrix = _on_host(matrix)
             if matrix.dtype.kind in "OSU":
@@ -75,12 +76,12 @@ class Pattern:
         if self._csr is not None:
             return self._csr[0]
         first, stop = self._band_limits()
-        return _frozen(np.concatenate([[0], np.cumsum(stop - first)]), np.int64)
+        return frozen(np.concatenate([[0], np.cumsum(stop - first)]), np.int64)
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
         """The row of each entry, in row-major order."""
-        return _frozen(np.arange(self.shape[0], dtype=np.int32).repeat(np.diff(self.indptr)))
+        return frozen(np.arange(self.shape[0], dtype=np.int32).repeat(np.diff(self.indptr)))
 
     @functools.cached_property
     def columns(self) -> np.ndarray:
@@ -88,7 +89,7 @@ class Pattern:
         if self._csr is not None:
             return self._csr[1]
         first, stop = self._band_limits()
-        return _frozen(np.arange(self.nnz) - (self.indptr[:-1] - first).repeat(stop - first))
+        return frozen(np.arange(self.nnz) - (self.indptr[:-1] - first).repeat(stop - first))
 
     @functools.cached_property
     def T(self) -> "Pattern":
@@ -150,7 +151,7 @@ def from_csr(shape: tuple[int, int], indptr: np.ndarray, columns: np.ndarray) ->
     diagonals = range(lowest, highest + 1)
     if columns.size == _band_size(shape, diagonals):
         return full_band(shape, diagonals)
-    return Pattern(shape, diagonals, (_frozen(indptr, np.int64), _frozen(columns)))
+    return Pattern(shape, diagonals, (frozen(indptr, np.int64), frozen(columns)))
 
 
 def from_entries(shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray) -> Pattern:
@@ -194,7 +195,8 @@ def _checked(shape: tuple[int, int]) -> tuple[int, int]:
     return m, n
 
 
-def _frozen(array: np.ndarray, dtype: type = np.int32) -> np.ndarray:
+def frozen(array: np.ndarray, dtype: type = np.int32) -> np.ndarray:
+    """Take ownership of `array`, as a read-only one."""
     array = np.ascontiguousarray(array, dtype)
     array.flags.writeable = False
     return array

@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._detect import DEFAULT_MAX_NNZ, detect, has_symmetric_hessian, messages
+from ._detect import DEFAULT_MAX_NNZ, detect, hessian_symmetry, messages
 from ._errors import SparsityError
 from ._evaluate import evaluate
+from ._modes import first_supported
 from ._pattern import Pattern, union
-from ._plan import Options, first_supported, make_plan
+from ._plan import Options, make_plan
+from ._space import Space
 from ._trace import Call
 
 Function = Callable[..., Any]
@@ -156,8 +158,9 @@ def hessian_sparsity(
 ) -> Pattern:
     """The pattern of the Hessian of `fun`. The arguments are those of `jacobian_sparsity`."""
     call = Call.of(fun, args, {}, argnums, has_aux)
-    pattern = _portable_pattern(call.gradient(), ("fwd",), max_nnz)
-    return union(pattern, pattern.T) if has_symmetric_hessian(call) else pattern
+    holomorphic = Space.of(call.x).dtype.kind == "c"
+    pattern = _portable_pattern(call.gradient(holomorphic), ("fwd",), max_nnz)
+    return union(pattern, pattern.T) if hessian_symmetry(call).certain else pattern
 
 
 def _transform(

@@ -102,6 +102,23 @@ def test_inside_shard_map(transform, dense):
 
 
 @MODES
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_inputs(transform, dense, kind):
+    f, x = lambda x: jnp.sin(x) * x.sum(0), normal(3, 4)
+    want, batch = dense(f)(x), jax.vmap(dense(f), 1)(x)
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (kind,))):
+        sharded = jax.device_put(x, jax.P(None, "i"))
+        J, Js = transform(f)(sharded), jax.vmap(transform(f), 1)(sharded)
+        got = (
+            J.todense(),
+            J @ sharded,
+            Js.todense(),
+            transform(f, format="banded")(sharded).todense(),
+        )
+    assert_same(got, (want, jnp.tensordot(want, x), batch, want))
+
+
+@MODES
 @pytest.mark.parametrize("format", ["operator", "tridiagonal", "banded", "bcoo"])
 def test_a_band_embeds_nothing_of_its_size(transform, dense, format):
     def size(n):
@@ -195,6 +212,19 @@ def test_changed_callbacks_and_loop_constants_are_not_stale():
         sparse_jacfwd(logged)(x)
     jax.effects_barrier()
     assert logs == [2.0, 3.0]
+
+
+def test_changed_functions_and_settings_are_not_stale():
+    x, mask = normal(6), np.array([True, True, False, False, True, False])
+    moved = lambda shift: jnp.arange(6).at[:3].apply(lambda i: i + shift)
+    pooled = lambda op: lax.reduce_window(jnp.asarray(mask), False, op, (2,), (1,), "SAME")
+    for op, shift in (lax.bitwise_and, 1), (lax.bitwise_or, 2):
+        f = lambda x, op=op, shift=shift: jnp.where(pooled(op), x, 0) + x[moved(shift)]
+        assert_same(sparse_jacfwd(f)(x).todense(), jax.jacfwd(f)(x))
+    f = lambda x: jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), x, 0)
+    for setting in True, False:
+        with jax.threefry_partitionable(setting):
+            assert_same(sparse_jacfwd(f)(x).todense(), jax.jacfwd(f)(x))
 
 
 def test_no_tracer_outlives_its_trace():

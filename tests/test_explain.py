@@ -38,6 +38,10 @@ def test_dense_lines_are_traced_to_their_source(n):
     assert len(report) < 4000
 
 
+def test_a_parameter_in_every_row():
+    assert "add spreads one element over 100" in explain(lambda x: stencil(x) + x[0], normal(100))
+
+
 def test_a_refusal_is_explained():
     assert "max_nnz" in explain(lambda x: x - x.mean(), jax.ShapeDtypeStruct((10**5,), float))
 

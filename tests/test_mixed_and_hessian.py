@@ -1,5 +1,6 @@
 """`sparse_jacobian` and `sparse_hessian`."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +74,14 @@ def test_the_cheapest_supported_mode(f, dense, mode, most, options, passes):
     assert passes[0].mode == mode and passes[0].num_colors <= most
 
 
+def test_modes_are_kept_apart_where_an_index_is_out_of_bounds():
+    """JAX clamps such an index going forward, and drops it in reverse."""
+    f, x = lambda x: arrowhead(x[np.arange(40) + 3]), normal(40)
+    assert_same(sparse_jacobian(f)(x).todense(), jax.jit(jax.jacfwd(f))(x))
+    energy = lambda x: x[np.arange(40) + 3] @ x + x[0] * x.sum()
+    assert_same(sparse_hessian(energy)(x).todense(), jax.jit(jax.hessian(energy))(x))
+
+
 def test_a_mixed_coloring_as_a_static_argument():
     xs = normal(2, 30)
     coloring = color(jaxjac.jacobian_sparsity(arrowhead, xs[0]), "auto")
@@ -113,7 +122,7 @@ def test_hessian_formats(format):
 @pytest.mark.parametrize(
     "f, mode",
     [
-        (arrow_energy, "symmetric"),
+        (lambda x: arrow_energy(eqx.error_if(x, x[0] > 9, "too large")), "symmetric"),
         (lambda x: arrow_energy(jax.nn.softplus(x) + jax.nn.relu(x)), "symmetric"),
         (lambda x: jnp.sum(x[1:] * lax.stop_gradient(x[:-1]) * x[:-1] ** 2), "symmetric"),
         (
@@ -123,6 +132,10 @@ def test_hessian_formats(format):
         (lambda x: jnp.sum(reversed_gradient(x[0]) ** 2 * x**2 * jnp.roll(x, 1)), "fwd"),
         (lambda x: jnp.sum(backward_only(x[0] * x) ** 3), "fwd"),
         (lambda x: arrow_energy(surrogate(x)), "fwd"),
+        (
+            lambda x: jax.scipy.linalg.cholesky(x[:9].reshape(3, 3) + 9 * np.eye(3)).prod(0)[2],
+            "fwd",
+        ),
         (ring, "fwd"),
     ],
 )
@@ -140,6 +153,19 @@ def test_a_symmetric_coloring_of_a_hessian_that_is_not():
     assert not np.allclose(want, want.T)
     H = sparse_hessian(f, sparsity=color(want + want.T, "symmetric"))(x)
     assert_same(H.todense(), want)
+
+
+def test_a_costly_doubt_about_symmetry_warns():
+    f, x = lambda x: arrow_energy(reversed_gradient(x)), normal(40)
+    with pytest.warns(SparsityWarning, match="needs 40 passes.*test_mixed_and_hessian.py"):
+        H = jax.jit(sparse_hessian(f))(x)
+    assert_same(H.todense(), jax.jit(jax.hessian(f))(x))
+
+
+def test_one_triangle_stands_for_a_symmetric_pattern():
+    want = jax.jit(jax.hessian(arrow_energy))(normal(7))
+    for given in np.tril(want), color(np.tril(want)):
+        assert_same(sparse_hessian(arrow_energy, sparsity=given)(normal(7)).todense(), want)
 
 
 def test_hessian_of_pytrees_with_value_and_aux():

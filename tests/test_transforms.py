@@ -51,6 +51,8 @@ def test_a_tridiagonal_result_solves():
     x, b = normal(9), normal(9, seed=1)
     T, matrix = sparse_jacfwd(stencil, format="tridiagonal")(x), jax.jacfwd(stencil)(x)
     assert_allclose(matrix @ lx.linear_solve(T, b).value, b)
+    empty = sparse_jacfwd(stencil, format="tridiagonal")(x[:0])
+    assert lx.linear_solve(empty, b[:0]).value.shape == (0,)
     assert_allclose(matrix @ lax.linalg.tridiagonal_solve(*T, b[:, None])[:, 0], b)
 
 
@@ -60,7 +62,7 @@ def tree_function(a, tree, scale=1.0):
 
 @MODES
 @pytest.mark.parametrize("format", ["operator", "bcoo", "dense", "banded"])
-@pytest.mark.parametrize("argnums", [0, -1, (1, 0), (1,)])
+@pytest.mark.parametrize("argnums", [0, -1, (1, 0), np.array([1])])
 def test_pytrees(transform, dense, format, argnums):
     args = normal(3), {"u": normal(3, 2), "s": 2.0}
     got = transform(tree_function, argnums, format=format)(*args, scale=3.0)
@@ -187,6 +189,18 @@ def test_mixed_dtypes(transform, dense):
         assert_same(densify(transform(f, format=format)(x)), dense(f)(x))
 
 
+def test_dicts_keep_their_order():
+    f = lambda x, rates, **more: x * jnp.array([*rates.values(), *more.values()])
+    J = sparse_jacfwd(f)(jnp.ones(4), {"z": 1.0, 0: 2}, b=3.0, a=4.0)
+    assert_array_equal(J.values, [1, 2, 3, 4])
+
+
+def test_concrete_aux_is_untouched():
+    with jax.enable_x64(False):
+        aux = np.array([2**40 + 1])
+        assert sparse_jacfwd(lambda x: (x, aux), has_aux=True)(jnp.ones(2))[1] is aux
+
+
 def test_without_x64():
     with jax.enable_x64(False):
         x = np.linspace(0, 1, 7)
@@ -272,6 +286,31 @@ def test_check(transform, dense):
                 jax.block_until_ready(call(x))
 
 
+@MODES
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: jax.nn.softmax(100 * x.reshape(-1, 2)),
+        lambda x: (jnp.sin(x * (1 + 1e-4)) - jnp.sin(x)) / 1e-4,
+        lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2,
+        lambda x: stencil(x.astype(jnp.bfloat16)).astype(x.dtype),
+    ],
+)
+def test_check_allows_for_rounding(transform, dense, f):
+    x = jnp.linspace(0.1, 1, 8, dtype=np.float32)
+    assert_allclose(transform(f, check=True)(x).todense(), dense(f)(x), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "f, pattern",
+    [(jnp.sin, np.zeros((8, 8))), (lambda x: ring(x).at[0].set(1e20 * x[0]), np.eye(8))],
+)
+def test_check_sees_past_empty_patterns_and_huge_rows(f, pattern):
+    with pytest.raises(Exception, match="misses an entry"):
+        jax.block_until_ready(sparse_jacfwd(f, sparsity=pattern, check=True)(normal(8)))
+        jax.effects_barrier()
+
+
 def test_check_passes_over_infinities():
     x = jnp.arange(4.0)
     J = sparse_jacfwd(jnp.sqrt, check=True)(x)
@@ -304,6 +343,7 @@ def test_rows_times_columns_beyond_32_bits(transform, dense, n):
         (lambda: sparse_jacfwd(ring, format="csr"), "Unknown format 'csr'.*bcoo"),
         (lambda: sparse_jacrev(ring, sparsity=jaxjac.color(np.eye(3))), "mode 'fwd'"),
         (lambda: sparse_jacfwd(ring, chunk_size=0), "positive"),
+        (lambda: sparse_jacfwd(ring, max_nnz=None)(normal(3)), "max_nnz"),
         (lambda: sparse_jacfwd(ring, 1)(normal(3)), "argnums"),
         (lambda: sparse_jacfwd(jnp.sin, format="dense")(normal(50_000)), "dense"),
         (lambda: jaxjac.jacobian_sparsity(ring, normal(3), mode="forward"), "Unknown mode"),

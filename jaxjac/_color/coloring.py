@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import SparsityError
-from .._pattern import Pattern, is_full_band
+from .._pattern import Pattern, frozen, is_full_band
 from . import storage
 
 
@@ -102,7 +102,9 @@ def from_colors(
     pattern: Pattern, mode: str, columns: np.ndarray | None, rows: np.ndarray | None
 ) -> Coloring:
     """A coloring with these colors. A cyclic one is recognized, so that equality is by content."""
-    columns, rows = (None if colors is None else _frozen(colors) for colors in (columns, rows))
+    columns, rows = (
+        None if colors is None else frozen(colors.copy()) for colors in (columns, rows)
+    )
     coloring = Coloring(pattern, mode, (columns, rows))
     closed, colors = cyclic(pattern, mode), rows if columns is None else columns
     if mode != "both" and coloring.num_colors == closed.num_colors and colors is not None:
@@ -195,10 +197,4 @@ def cyclic_colors(pattern: Pattern, axis: int) -> np.ndarray:
             used[max(band.diagonals[0], 0) : band.shape[0] + band.diagonals[-1]] = True
     else:
         used[pattern.columns if axis else pattern.rows] = True
-    return _frozen(np.where(used, index % max(min(len(pattern.diagonals), index.size), 1), -1))
-
-
-def _frozen(colors: np.ndarray) -> np.ndarray:
-    colors = np.array(colors, np.int32)
-    colors.flags.writeable = False
-    return colors
+    return frozen(np.where(used, index % max(min(len(pattern.diagonals), index.size), 1), -1))

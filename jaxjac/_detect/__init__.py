@@ -3,15 +3,16 @@
 from . import messages
 from .constants import fingerprint, is_readable
 from .detect import DEFAULT_MAX_NNZ, Detection, Findings, detect, judge
-from .symmetry import has_symmetric_hessian
+from .symmetry import Symmetry, hessian_symmetry
 
 __all__ = [
     "DEFAULT_MAX_NNZ",
     "Detection",
     "Findings",
+    "Symmetry",
     "detect",
     "fingerprint",
-    "has_symmetric_hessian",
+    "hessian_symmetry",
     "is_readable",
     "judge",
     "messages",

@@ -135,7 +135,8 @@ class Computed(Lazy):
         super().__init__(shape, operands)
         self.ledger, self.variable, self.function = ledger, variable, function
         self.operands = operands
-        self.exact = fidelity + (self.rounded and fidelity == Fidelity.ROUNDED) < Fidelity.INEXACT
+        fuses = self.rounded and fidelity == Fidelity.ROUNDED
+        self.exact = fidelity < Fidelity.INEXACT and not fuses
         self.rounded = self.exact and (self.rounded or fidelity == Fidelity.ROUNDED)
         can_pin = variable is not None and not self.varying
         if self.known and not (self.exact or (can_pin and fidelity != Fidelity.IMPURE)):
@@ -177,12 +178,16 @@ class Computed(Lazy):
                 order[top] = None
                 stack.pop()
 
-        def run() -> Any:
+        def run(arrays: Sequence[Any]) -> Any:
+            env.update(zip(operands, arrays, strict=True))
             for node in order:
                 env[node] = node.function([env[x] for x in node.operands])
             return env[self]
 
-        return _to_host((jax.jit(run) if self.ledger.fused else run)())
+        # A loop's body is compiled even outside jit, and XLA doesn't see its operands as constants.
+        operands = [x for x in env if isinstance(x, Varying)]
+        function = jax.jit(run) if self.ledger.fused or operands else run
+        return _to_host(function([env[x] for x in operands]))
 
 
 class Result(Computed):
@@ -331,7 +336,7 @@ class Choice(Lazy):
 
 def is_readable(value: Any) -> bool:
     """Whether a constant's contents are at hand: it is no tracer, and no ref."""
-    if isinstance(value, jax.core.Tracer | jax.Ref):
+    if isinstance(value, jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct):
         return False
     if isinstance(value, jax.Array):
         return value.is_fully_addressable

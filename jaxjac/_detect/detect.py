@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import numbers
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Findings(NamedTuple):
     mode: str
     program: Program
     linearity: Linearity
+    is_traced: bool  # whether the call is part of a larger program
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +45,11 @@ class Detection:
     pins: dict[int, Any]  # what the evaluated program must hold for the pattern to be right
     facts: dict[tuple[int, str], bytes]  # digests of the constants that were relied on
     notes: dict[tuple[str, int], int]  # by kind, and by the first output of the operation
+
+    @property
+    def clamps(self) -> bool:
+        """Whether an index is out of bounds. Forward mode clamps it, and reverse drops it."""
+        return any(kind == "clamped" for kind, _ in self.notes)
 
     def holds_for(self, constants: Mapping[int, Any]) -> bool:
         facts = self.facts.items()
@@ -57,9 +64,9 @@ def judge(traced: Traced, mode: str) -> Findings:
     """The quick part: whether the derivative can be evaluated, and compressed."""
     derivative, constants = traced.derivative, traced.constants()
     program = derivative.linear_part(mode)
-    return Findings(
-        derivative, constants, mode, program, linearity(derivative, program, mode, constants)
-    )
+    verdict = linearity(derivative, program, mode, constants)
+    is_traced = not all(map(is_readable, traced.values.values()))
+    return Findings(derivative, constants, mode, program, verdict, is_traced)
 
 
 def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = False) -> Detection:
@@ -68,6 +75,9 @@ def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = F
     `fused` is how inexact arithmetic is folded (see `Ledger`). With `blame`, the notes also name
     what built the fullest row.
     """
+    if not isinstance(max_nnz, numbers.Real) or not 0 <= max_nnz < 2**63:
+        raise SparsityError(f"max_nnz={max_nnz!r} must be a number of entries, such as 2**30.")
+    max_nnz = int(max_nnz)
     constants, verdict = findings.constants, findings.linearity
     readable = frozenset(v for v, constant in constants.items() if is_readable(constant))
     parts = (
@@ -118,7 +128,7 @@ def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detec
             side.seeds, side.source.leaves, side.source.bounds, strict=True
         )
     }
-    args = [seeds.pop(v) if v in seeds else interpreter.unknown(v) for v in program.inputs]
+    args = [seeds.pop(v) if v in seeds else interpreter.leaf(v) for v in program.inputs]
     results = iter(interpreter.run(program, args))
     parts = [
         Value((leaf.size,)) if v is None else next(results).reshape(leaf.size)
@@ -128,13 +138,14 @@ def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detec
 
     notes = interpreter.notes
     try:
-        indptr, nodes = expand(graph, result, floor, max_nnz)
+        sets = expand(graph, result, floor, max_nnz)
     except TooDense as dense:
         if not (blame or graph.groups):
             return _detect(findings, max_nnz, fused, blame=True)  # refuses, and says why
         notes |= _merges(visited(graph, result, floor, dense.row))
         size = shape[::-1] if findings.mode == "rev" else shape
         raise SparsityError(messages.refuse_dense(size, max_nnz, notes)) from None
+    indptr, nodes = sets.indptr, sets.nodes
     if blame and nodes.size:
         notes |= _merges(visited(graph, result, floor, int(np.diff(indptr).argmax())))
     nodes -= 1

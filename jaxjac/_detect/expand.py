@@ -1,7 +1,7 @@
 """From a tangent's nodes to the seeds that they stand for."""
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -14,14 +14,19 @@ SMALL = 64  # a set of at most this many seeds is written out, so that no row re
 SHALLOW = 2**12  # that isn't worth a pass where no search can take more steps than this
 
 
-class Sets(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Sets:
     """A sorted set of nodes for each element, as in CSR."""
 
     indptr: np.ndarray
     nodes: np.ndarray
 
-    def equals(self, other: "Sets") -> bool:
-        return all(map(np.array_equal, self, other))
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Sets)
+            and np.array_equal(self.indptr, other.indptr)
+            and np.array_equal(self.nodes, other.nodes)
+        )
 
 
 class TooDense(Exception):

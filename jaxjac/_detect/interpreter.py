@@ -35,23 +35,20 @@ class Interpreter(Scope):
         before = {name: getattr(self, name) for name in changes}
         caller = self.graph.op
         vars(self).update(changes)
-        results = program.interpret(args, self._leaf, self._apply)
+        results = program.interpret(args, self.leaf, self._apply)
         vars(self).update(before)
         self.graph.op = caller
         return results
 
-    def unknown(self, v: int) -> Value:
-        """An argument, or a constant that is a tracer."""
-        aval = self.types[v]
-        is_index = getattr(getattr(aval, "dtype", None), "kind", None) in ("b", "i", "u")
-        return Value(_shape(aval), reason=TRACED if is_index else DATA)
-
-    def _leaf(self, v: int) -> Value:
+    def leaf(self, v: int) -> Value:
+        """A constant or an argument."""
         if v not in self._leaves:
-            constant = self.constants[v]
-            readable = is_readable(constant)
-            leaf = Leaf(self.ledger, v, self.types[v], constant) if readable else self.unknown(v)
-            self._leaves[v] = leaf
+            aval = self.types[v]
+            if v in self.constants and is_readable(self.constants[v]):
+                self._leaves[v] = Leaf(self.ledger, v, aval, self.constants[v])
+            else:
+                is_index = getattr(getattr(aval, "dtype", None), "kind", None) in ("b", "i", "u")
+                self._leaves[v] = Value(_shape(aval), reason=TRACED if is_index else DATA)
         return self._leaves[v]
 
     def _apply(self, op: Op, operands: list[Value]) -> Sequence[Value]:
@@ -70,7 +67,8 @@ class Interpreter(Scope):
             self.note("unknown", op)
             return rules.dense(self, op, *operands)
         results = self.apply_rule(op, operands)
-        if (spread := results[0].size // max(sizes)) > 1 and op.name != "pad":
+        smallest = min(sizes) if op.name in primitives.ELEMENTWISE else max(sizes)
+        if (spread := results[0].size // smallest) > 1 and op.name != "pad":
             self.note("spread", op, spread)
         return results
 
@@ -137,7 +135,7 @@ class Interpreter(Scope):
 
         def function(arrays: Sequence[Any]) -> Any:
             for v in set().union(*(body.constants() for body in op.bodies)):
-                self._leaf(v).value()  # enters it in the ledger
+                self.leaf(v).value()  # enters it in the ledger
             return jax.core.eval_jaxpr(jaxpr, (), *arrays)[0]
 
         needed = [x for x, use in zip(operands, used, strict=True) if use]

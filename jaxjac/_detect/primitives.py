@@ -55,7 +55,7 @@ COLLECTIVES = ALL_REDUCE | ALL_GATHER | _names("ppermute all_to_all reduce_scatt
 UNDEFINED = _names("empty empty2 empty_ref")
 
 # Linear in each of the first two operands.
-PRODUCTS = _names("mul and dot_general conv_general_dilated ragged_dot_general")
+PRODUCTS = _names("mul and dot_general conv_general_dilated")
 
 _ALL = slice(None)
 _LINEAR: dict[str, slice] = {
@@ -65,7 +65,7 @@ _LINEAR: dict[str, slice] = {
     **dict.fromkeys(_names("select_and_gather_add select_and_scatter_add"), slice(1)),
     **dict.fromkeys(_names("dynamic_update_slice swap addupdate"), slice(2)),
     **dict.fromkeys(_names("scatter scatter-add scatter-sub"), slice(0, 3, 2)),
-    **dict.fromkeys(_names("select_n select_if_vmap"), slice(1, None)),
+    **dict.fromkeys(_names("select_n select_if_vmap polynomial"), slice(1, None)),
     **dict.fromkeys(_names("triangular_solve tridiagonal_solve"), slice(-1, None)),
 }
 
@@ -125,7 +125,7 @@ _MASKABLE = MOVES.union(SUMS, SCATTERS, COPIES) | _names("""
 
 def zero_operands(op: Op) -> Sequence[int]:
     """The operands whose zeros decide where the result is zero, if `op` works that way."""
-    if op.name in ("mul", "and", "dot_general", "conv_general_dilated"):
+    if op.name in PRODUCTS or op.name in ("max", "min"):
         return 0, 1
     if op.name in _MASKABLE and not fills(op):
         is_integer_division = op.name == "div" and op.types[0].dtype.kind in "iu"  # 0 / 0 is -1
@@ -157,7 +157,8 @@ def _fidelity(op: Op) -> Fidelity:
     if op.bodies:
         worst = max((fidelity(inner) for body in op.bodies for inner in body.ops), default=0)
         return Fidelity.EXACT if worst == Fidelity.EXACT else Fidelity(max(worst, Fidelity.INEXACT))
-    if op.name not in _PURE:
+    applies_function = "jaxpr" in op.eqn.params or not op.params.get("overwrites", True)
+    if op.name not in _PURE or applies_function:
         return Fidelity.IMPURE
     dtypes: list[Any] = [v.aval.dtype for v in (*op.eqn.invars, *op.eqn.outvars)]
     if op.name in ("random_bits", "top_k", "empty2") or not op.params.get("is_stable", True):
@@ -169,7 +170,7 @@ def _fidelity(op: Op) -> Fidelity:
         return Fidelity.INEXACT if narrows else Fidelity.EXACT
     if op.name in ("add", "sub", "mul") and dtypes[-1] in (np.float32, np.float64):
         return Fidelity.ROUNDED
-    exact = op.name in _EXACT and op.params.get("overwrites", True)
+    exact = op.name in _EXACT
     return (
         Fidelity.EXACT if exact and (op.name, dtypes[0].kind) not in _MODULI else Fidelity.INEXACT
     )

@@ -1,46 +1,69 @@
 """Whether a Hessian is sure to be symmetric."""
 
+import os
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 
 from .._errors import is_library_file
 from .._space import Space, is_inexact
-from .._trace import Call, Op
+from .._trace import Call, Op, Program
 from .._trace.convert import Converter, defined_in
 from .context import RULES
 from .primitives import Fidelity, fidelity
 
-# JAX's mathematical functions, as opposed to the wrappers that call a user's rule.
-_JAX_MATH = re.compile(r"[/\\]_src[/\\](nn|numpy|scipy|third_party|lax(?![/\\]control_flow))[/\\]")
+# JAX's mathematical functions, as opposed to its wrappers around a user's rule.
+_JAX_MATH = re.compile(r"/jax/_src/(nn|numpy|scipy|third_party|lax(?!/control_flow))/")
+_ERROR_IF = os.path.join("equinox", "_errors.py")  # its rule is the identity
 
 
-def has_symmetric_hessian(call: Call) -> bool:
-    """Whether the output is one number, and every derivative rule on the way to it is JAX's own.
+class Symmetry(NamedTuple):
+    certain: bool
+    doubt: Op | None = None  # a rule that may break it
 
-    Any other rule can break the symmetry: gradient reversal does so on purpose.
+
+def hessian_symmetry(call: Call) -> Symmetry:
+    """It is certain if the output is one number, and all derivative rules on the way are JAX's own.
+
+    Any other rule can break it: gradient reversal does so on purpose.
     """
     function = lambda x, others: call.function(x, others)[0]
     jaxpr, output = jax.make_jaxpr(function, return_shape=True)(call.x, call.others)
-    return Space.of(output).size == 1 and all(map(_is_trusted, Converter().convert(jaxpr).walk()))
+    if Space.of(output).size != 1:
+        return Symmetry(False)
+    doubt = next(_foreign_rules(Converter().convert(jaxpr)), None)
+    return Symmetry(doubt is None, doubt)
 
 
-def _is_trusted(op: Op) -> bool:
-    if not op.inputs or not any(is_inexact(getattr(x, "dtype", int)) for x in op.types):
-        return True  # there is nothing to differentiate
-    if op.name == "custom_jvp_call":
-        place = defined_in(op.eqn.params["jvp_jaxpr_fun"])
-        # These two have their rules behind a wrapper. Around them, a user's would nest.
-        is_relu = op.eqn.params["call_jaxpr"].jaxpr.debug_info.func_name in ("relu", "relu6")
-        if (
-            is_relu
-            and is_library_file(place, ("jax",))
-            and not any(x.bodies for x in op.bodies[0].ops)
-        ):
-            place = defined_in(op.eqn.params["call_jaxpr"])
-        return is_library_file(place, ("jax",)) and bool(_JAX_MATH.search(place))
-    if op.name in ("custom_linear_solve", "call_hi_primitive"):
-        return op.origin is not op.eqn  # it was made by one of JAX's functions
-    if op.bodies:
-        return op.name != "custom_vjp_call"
-    return op.name in RULES or fidelity(op) != Fidelity.IMPURE
+def _foreign_rules(program: Program) -> Iterator[Op]:
+    for op in program.ops:
+        if not op.inputs or not any(is_inexact(getattr(x, "dtype", int)) for x in op.types):
+            continue  # there is nothing to differentiate
+        if op.name == "custom_jvp_call":
+            trusted = _has_library_rule(op)
+        elif op.name in ("custom_linear_solve", "call_hi_primitive"):
+            trusted = op.origin is not op.eqn  # it was made by one of JAX's functions
+        elif op.name in ("cholesky", "eigh"):  # their rules hold only for a symmetric input
+            trusted = False
+        elif op.bodies:
+            trusted = op.name != "custom_vjp_call"
+            for body in op.bodies:
+                yield from _foreign_rules(body)
+        else:
+            trusted = op.name in RULES or fidelity(op) != Fidelity.IMPURE
+        if not trusted:
+            yield op
+
+
+def _has_library_rule(op: Op) -> bool:
+    if any(frame.file_name.endswith(_ERROR_IF) for frame in op.frames):
+        return True
+    rule, primal = op.eqn.params["jvp_jaxpr_fun"], op.eqn.params["call_jaxpr"]
+    place = defined_in(rule)
+    # These two have their rules behind a wrapper. With a user's rule around them, calls would nest.
+    is_relu = primal.jaxpr.debug_info.func_name in ("relu", "relu6")
+    if is_relu and is_library_file(place) and not any(inner.bodies for inner in op.bodies[0].ops):
+        place = defined_in(primal)
+    return is_library_file(place) and bool(_JAX_MATH.search(place.replace(os.sep, "/")))

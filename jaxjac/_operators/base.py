@@ -20,7 +20,7 @@ from .._errors import SparsityError
 from .._indexing import put, take
 from .._pattern import Pattern, with_values
 from .._space import PyTree, Space, cast, promote
-from .batching import BatchableBCOO, batch_shape
+from .batching import BatchableBCOO, batch_shape, new_marker
 
 MAX_DENSE = 2**31
 
@@ -144,8 +144,8 @@ class Operator(lx.AbstractLinearOperator):
         if math.prod(self._batch) * m * n > MAX_DENSE:
             raise SparsityError(
                 f"Refusing to make a dense array of shape {self._batch + shape} from this sparse "
-                "Jacobian. lineax's default solver asks for one: pass jaxjac.SparseSolver() as "
-                "the solver, or export the entries with to_scipy() or to_bcoo()."
+                "Jacobian. If lineax's default solver asked for it, pass jaxjac.SparseSolver() as "
+                'the solver. Otherwise keep format="operator", and use to_scipy() or to_bcoo().'
             )
         zeros, indices = jnp.zeros(shape, self._dtype), entry_indices(self.pattern)
         return self._map(lambda one: put(zeros, one._entries(), *indices))
@@ -162,7 +162,7 @@ class Operator(lx.AbstractLinearOperator):
     def to_bcoo(self) -> sparse.BCOO:
         """One BCOO matrix, flat in `ravel_pytree`'s order. Stored zeros are kept."""
         indices = jnp.stack(entry_indices(self.pattern), axis=1)
-        return BatchableBCOO.build(self._map(type(self)._entries), indices, self._signature.shape)
+        return self._map(lambda one: _bcoo(one._entries(), indices, self._signature.shape))
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """A SciPy CSR array, flat in `ravel_pytree`'s order. Stored zeros are kept."""
@@ -220,7 +220,7 @@ class Operator(lx.AbstractLinearOperator):
             if indices.size:
                 indices.T[:] = np.unravel_index(flat, like.shape)
             data = values if inside.size == pattern.nnz else take(values, inside)
-            return BatchableBCOO.build(cast(data, like.dtype), indices, like.shape)
+            return _bcoo(cast(data, like.dtype), indices, like.shape)
 
         return self._signature.map_blocks(block)
 
@@ -229,10 +229,9 @@ class Operator(lx.AbstractLinearOperator):
         batch = self._batch
         for _ in batch:
             function = jax.vmap(function)
-        marker = jnp.zeros((*batch, 0), self._marker.dtype)
-        return function(
-            eqx.tree_at(lambda x: x._marker, self, marker) if batch else self, *operands
-        )
+        if self._marker.shape[:-1] != batch:  # the values were replaced by a batch of them
+            self = eqx.tree_at(lambda x: x._marker, self, new_marker(batch))
+        return function(self, *operands)
 
     def _map_with(
         self, function: Callable[..., Any], vector: PyTree, space: Space, name: str
@@ -258,6 +257,10 @@ class Operator(lx.AbstractLinearOperator):
                 f"{action} takes one matrix, but this operator is a batch of shape "
                 f"{self._batch}: {remedy}."
             )
+
+
+def _bcoo(data: jax.Array, indices: Any, shape: tuple[int, ...]) -> sparse.BCOO:
+    return BatchableBCOO((data, indices), shape=shape, indices_sorted=True, unique_indices=True)
 
 
 def _converts(got: Any, dtype: np.dtype) -> bool:

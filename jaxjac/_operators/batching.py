@@ -24,9 +24,9 @@ def batch_shape(marker: Any, values: Any, core: tuple[int, ...]) -> tuple[int, .
     split = values.ndim - len(core)
     if marker.shape[-1] != 0 or split < 0 or values.shape[split:] != core:
         raise SparsityError(
-            f"This Jacobian's values have shape {values.shape}, which is not {core} behind batch "
-            "axes. Batch axes must lead: use out_axes=0, and for a derivative of the Jacobian "
-            "differentiate J.values or J.todense() in place of J."
+            f"This Jacobian's values have shape {values.shape}, with an axis behind their own. "
+            "Batch axes must lead: use out_axes=0. For a derivative of the Jacobian, return its "
+            "array of values, or todense(), in place of the Jacobian itself."
         )
     return tuple(values.shape[:split])
 
@@ -39,26 +39,22 @@ class BatchableBCOO(sparse.BCOO):
     without the new axis.
     """
 
-    @classmethod
-    def build(cls, data: jax.Array, indices: Any, shape: tuple[int, ...]) -> "BatchableBCOO":
-        """A matrix of `shape` for each row of `data`; `indices` are sorted and unique."""
-        batch = data.shape[:-1]
-        indices = jnp.broadcast_to(indices, batch + indices.shape)
-        return cls.tree_unflatten(shape, (data, indices, new_marker(batch)))
+    def __init__(self, args: tuple[Any, Any], **options: Any):
+        super().__init__(args, **options)
+        self._marker = new_marker(self.shape[: self.n_batch])
+        flags = self.indices_sorted, self.unique_indices
+        self._static = self.shape[self.n_batch :], self.n_dense, *flags
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-        return (self.data, self.indices, self._marker), self._core
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return (self.data, self.indices, self._marker), self._static
 
     @classmethod
-    def tree_unflatten(cls, core: tuple[int, ...], leaves: Any) -> "BatchableBCOO":
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> "BatchableBCOO":
         self = object.__new__(cls)
         self.data, self.indices, self._marker = leaves
-        self._core = self.shape = core
-        self.indices_sorted = self.unique_indices = True
+        self.shape, dense, self.indices_sorted, self.unique_indices = self._static = static
         # JAX also unflattens placeholders, such as axis numbers.
         if all(getattr(leaf, "ndim", 0) for leaf in (self.data, self._marker)):
-            self.shape = batch_shape(self._marker, self.data, self.data.shape[-1:]) + core
+            own = self.data.shape[-1 - dense :]
+            self.shape = batch_shape(self._marker, self.data, own) + self.shape
         return self
-
-    _marker: Any
-    _core: tuple[int, ...]

@@ -15,7 +15,9 @@ def _is_within(operator: Operator, lowest: float, highest: float) -> bool:
 
 @lx.is_diagonal.register
 def _is_diagonal(operator: Operator) -> bool:
-    return _is_within(operator, 0, 0) and not isinstance(operator, TridiagonalOperator)
+    """A `TridiagonalOperator` goes to lineax's tridiagonal solver at any size but zero."""
+    is_typed = isinstance(operator, TridiagonalOperator) and operator.pattern.nnz > 0
+    return _is_within(operator, 0, 0) and not is_typed
 
 
 @lx.is_tridiagonal.register

@@ -2,10 +2,8 @@
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-from .._band import NARROW, Band
+from .._band import Band
 from .._operators import Operator, Signature
 from .._operators.batching import new_marker
 from .._pattern import Pattern, full_band
@@ -35,15 +33,7 @@ class GridOperator(Operator):
         return Band(self.grid, self.pattern.diagonals, self.pattern.shape[1]).select(diagonals)
 
     def _apply(self, vector: jax.Array) -> jax.Array:
-        diagonals, n = self.pattern.diagonals, vector.size
-        if len(diagonals) <= NARROW:
-            return self._band(diagonals).apply(vector)
-        padded = jnp.pad(vector, (-diagonals[0], diagonals[-1]))
-
-        def add(slot: jax.Array, total: jax.Array) -> jax.Array:
-            return total + self.grid[slot] * lax.dynamic_slice_in_dim(padded, slot, n)
-
-        return lax.fori_loop(0, len(diagonals), add, jnp.zeros_like(vector))
+        return self._band(self.pattern.diagonals).apply(vector)
 
     def _transpose(self) -> "GridOperator":
         return GridOperator(self._band(self.pattern.diagonals).T)

@@ -1,5 +1,7 @@
 """A user's call, sorted into what is differentiated, what is traced and what is constant."""
 
+import collections
+import copy
 import dataclasses
 import functools
 import operator
@@ -13,6 +15,11 @@ import numpy as np
 
 from .._errors import SparsityError
 from .._space import PyTree, Space, is_inexact
+
+_TRACED = (
+    "jaxjac traces every floating-point argument, as jit does. If Python or NumPy must see one "
+    "that isn't differentiated, bind it first with functools.partial."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,32 +39,38 @@ class Call:
         has_aux: bool,
     ) -> "Call":
         """The call of `fun`. What it keeps is the pair of `fun`'s value and its aux."""
-        several = isinstance(argnums, Sequence)
-        positions = _positions(argnums if isinstance(argnums, Sequence) else [argnums], len(args))
+        several = np.ndim(argnums) > 0
+        positions = _positions(np.atleast_1d(argnums).tolist(), len(args))
         chosen = tuple(args[i] for i in positions)
-        x, x_static = _partition(chosen if several else chosen[0], _is_differentiable)
+        x, x_static = _partition(chosen if several else chosen[0])
         rest = [None if i in positions else arg for i, arg in enumerate(args)], kwargs
-        leaves, treedef = jax.tree.flatten(rest)
-        unknown = jax.tree.leaves(_select(rest, _is_unknown))
+        unknown: list[Any] = []
+        _replace_unknown(rest, lambda leaf: unknown.append(leaf) or leaf)  # type: ignore[func-returns-value]
 
         def function(x: PyTree, others: list[Any]) -> tuple[PyTree, PyTree]:
             x, fresh = eqx.combine(x, x_static), iter(others)
-            merged = [next(fresh) if u else leaf for leaf, u in zip(leaves, unknown, strict=True)]
-            args, kwargs = jax.tree.unflatten(treedef, merged)
+            (*args,), kwargs = _replace_unknown(rest, lambda _: next(fresh))
             for i, arg in zip(positions, x if several else [x], strict=True):
                 args[i] = arg
-            result = fun(*args, **kwargs)
+            try:
+                result = fun(*args, **kwargs)
+            except (
+                jax.errors.ConcretizationTypeError,
+                jax.errors.TracerArrayConversionError,
+            ) as error:
+                error.add_note(_TRACED)
+                raise
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(
                     "With has_aux=True the function must return a pair (output, aux), but it "
                     f"returned {eqx.tree_pformat(result)}. Return a pair, or drop has_aux."
                 )
             value, aux = result if has_aux else (result, None)
-            return _partition(value, _is_differentiable)[0], (value, aux)
+            return _partition(value)[0], (value, aux)
 
-        return Call(function, x, [leaf for leaf, u in zip(leaves, unknown, strict=True) if u])
+        return Call(function, x, unknown)
 
-    def gradient(self, holomorphic: bool = False) -> "Call":
+    def gradient(self, holomorphic: bool) -> "Call":
         """The call whose Jacobian is this one's Hessian."""
 
         def function(x: PyTree, others: list[Any]) -> tuple[PyTree, PyTree]:
@@ -65,7 +78,7 @@ class Call:
 
             def once(x: PyTree) -> tuple[PyTree, PyTree]:
                 y, kept = self.function(x, others)
-                arrays, rest = eqx.partition(kept, eqx.is_array)
+                arrays, rest = eqx.partition(kept, is_tracer)
                 static.append(rest)
                 return y, arrays
 
@@ -75,13 +88,18 @@ class Call:
         return dataclasses.replace(self, function=function)
 
 
+def is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
 def check_dtypes(
-    dense: Callable[..., Any], inputs: Space, outputs: Space | None = None, **options: bool
+    dense: Callable[..., Any], inputs: Space, outputs: Space | None, **options: bool
 ) -> None:
     """Raise what the transform `dense` raises for these dtypes, by letting it try some scalars."""
-    holomorphic = options.get("holomorphic", False)
     if outputs is None:
-        output_dtypes = frozenset([np.dtype(np.complex64 if holomorphic else np.float32)])
+        output_dtypes = frozenset(
+            [np.dtype(np.complex64 if options["holomorphic"] else np.float32)]
+        )
     else:
         output_dtypes = frozenset(leaf.dtype for leaf in outputs.leaves)
     input_dtypes = frozenset(leaf.dtype for leaf in inputs.leaves)
@@ -109,11 +127,6 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
     return positions
 
 
-def _is_differentiable(leaf: Any, in_module: bool) -> bool:
-    """Outside modules everything counts, so that JAX reports what it can't differentiate."""
-    return not in_module or (_is_array(leaf) and is_inexact(leaf.dtype))
-
-
 def _is_unknown(leaf: Any, in_module: bool) -> bool:
     if not _is_array(leaf):
         return not in_module and isinstance(leaf, float | complex)
@@ -126,16 +139,32 @@ def _is_array(leaf: Any) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _select(tree: PyTree, test: Callable[[Any, bool], bool]) -> PyTree:
-    """`test(leaf, whether it is inside an Equinox module)` in place of each leaf."""
+def _replace_unknown(node: Any, replace: Callable[[Any], Any], in_module: bool = False) -> Any:
+    """A `tree.map` over the unknown leaves in which dicts keep their order, as in `jax.jacfwd`."""
+    if type(node) in (dict, collections.defaultdict):
+        children, rebuild = list(node.values()), functools.partial(_with_values, node)
+    else:
+        children, treedef = jax.tree.flatten(node, lambda child: child is not node)
+        if len(children) == 1 and children[0] is node:
+            return replace(node) if _is_unknown(node, in_module) else node
+        rebuild = functools.partial(jax.tree.unflatten, treedef)
+    in_module = in_module or isinstance(node, eqx.Module)
+    replaced = [_replace_unknown(child, replace, in_module) for child in children]
+    return node if all(map(operator.is_, replaced, children)) else rebuild(replaced)
 
-    def visit(node: Any) -> PyTree:
-        if isinstance(node, eqx.Module):
-            return jax.tree.map(lambda leaf: test(leaf, True), node)
-        return test(node, False)
 
-    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
+def _with_values(mapping: dict[Any, Any], values: list[Any]) -> dict[Any, Any]:
+    changed = copy.copy(mapping)
+    changed.update(zip(mapping, values, strict=True))
+    return changed
 
 
-def _partition(tree: PyTree, test: Callable[[Any, bool], bool]) -> tuple[PyTree, PyTree]:
-    return eqx.partition(tree, _select(tree, test))
+def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:
+    """What is differentiated, and what is static.
+
+    Outside Equinox modules everything counts, so that JAX reports what it can't differentiate.
+    """
+    is_module = lambda node: isinstance(node, eqx.Module)
+    is_float = lambda leaf: _is_array(leaf) and is_inexact(leaf.dtype)
+    chosen = lambda node: jax.tree.map(is_float, node) if is_module(node) else True
+    return eqx.partition(tree, jax.tree.map(chosen, tree, is_leaf=is_module))

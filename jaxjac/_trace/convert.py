@@ -9,8 +9,8 @@ from jax.extend.core import Literal
 
 from .. import _compat
 from .._errors import is_library_file
+from .models import model_of
 from .program import Op, Program
-from .sparse_models import sparse_model
 
 # The parameters that hold each primitive's bodies.
 BODIES = {
@@ -21,15 +21,17 @@ BODIES = {
     "shard_map": ("jaxpr",),
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
+    "custom_vmap_call": ("call",),
     "closed_call": ("call_jaxpr",),
     "eval_jaxpr": ("call_jaxpr",),
     "call": ("call_jaxpr",),
 }
 
-# Parameters that are new objects in each trace, and that no pattern depends on. The first kind
-# leaves the values alone too, as long as nothing is differentiated again.
+# Parameters that are new objects in each trace. No sparsity rule reads them, and what has one of
+# the second kind is never folded. The first kind doesn't bear on values either, as long as nothing
+# is differentiated again.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy", "jaxprs", "_prim"}
-_OPAQUE = {"callback", "flatten", "static", "treedef", "update_jaxpr", "jaxpr"}
+_OPAQUE = {"callback", "flatten", "static", "treedef", "update_jaxpr", "jaxpr", "rule"}
 _PLAIN_SCATTERS = {"scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
 
 
@@ -147,7 +149,7 @@ def _bodies(name: str, eqn: Any) -> Sequence[Any]:
     avals = [v.aval for v in eqn.invars]
     if name == "call_hi_primitive":
         return [_compat.lowered(jax.make_jaxpr(lambda *xs: _compat.bind(eqn, params, xs))(*avals))]
-    model = sparse_model(eqn)
+    model = model_of(eqn)
     return [jax.make_jaxpr(model)(*avals)] if model else []
 
 

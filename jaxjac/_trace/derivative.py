@@ -5,12 +5,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._space import PyTree, Space, is_inexact
-from .call import Call
+from .call import Call, is_tracer
 from .convert import Converter
 from .program import Program
 
@@ -63,10 +63,14 @@ class Traced(NamedTuple):
 
     derivative: Derivative
     values: dict[int, Any]  # of the arguments and the top-level constants
-    static: PyTree  # what the call keeps, with a `_Slot` for each array
+    static: PyTree  # what the call keeps, with a `_Slot` for each tracer
 
     def constants(self) -> dict[int, Any]:
+        """The values that a pattern may rely on, if they are concrete."""
         arguments = set(self.derivative.arguments)
+        raw = {v for v in arguments if self.derivative.types[v].dtype == np.uint32}
+        if raw and not any(op.name == "random_wrap" for op in self.derivative.program.walk()):
+            arguments -= raw  # they looked like PRNG keys, but aren't used as such
         outer = {v: value for v, value in self.values.items() if v not in arguments}
         return outer | self.derivative.inner_constants
 
@@ -77,7 +81,7 @@ class Traced(NamedTuple):
 
 
 class _Slot:
-    """Stands for an array."""
+    """Stands for an output of the program."""
 
 
 def trace(call: Call, mode: str, linearize: bool = False) -> Traced:
@@ -94,8 +98,8 @@ def trace(call: Call, mode: str, linearize: bool = False) -> Traced:
     def function(leaves: list[Any], others: list[Any], *chosen: Any) -> tuple[Any, Any]:
         y, kept = call.function(jax.tree.unflatten(treedef, _fill(active, chosen, leaves)), others)
         found["outputs"] = outputs = Space.of(y)
-        found["static"] = jax.tree.map(lambda x: _Slot() if eqx.is_array(x) else x, kept)
-        arrays = [x for x in jax.tree.leaves(kept) if eqx.is_array(x)]
+        found["static"] = jax.tree.map(lambda x: _Slot() if is_tracer(x) else x, kept)
+        arrays = [x for x in jax.tree.leaves(kept) if is_tracer(x)]
         return _pick(_active(outputs), jax.tree.leaves(y)), arrays
 
     def derivative(leaves: list[Any], others: list[Any]) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from jax.extend import source_info_util
 
 from .._errors import is_library_file
 
@@ -35,13 +34,22 @@ class Op:
         return self.types[0].shape
 
     @property
+    def key(self) -> Hashable:
+        settings = _hashable(self.params), _hashable(self.eqn.ctx)
+        bodies = tuple(body.key for body in self.bodies)
+        return self.name, settings, self.inputs, self.outputs, bodies
+
+    @property
+    def frames(self) -> Sequence[Any]:
+        """The calls that led here, innermost first."""
+        traceback = self.origin.source_info.traceback
+        return traceback.frames if traceback else ()
+
+    @property
     def source(self) -> str:
         """The innermost line of the user's code that led here."""
-        traceback = self.origin.source_info.traceback
-        for frame in traceback.frames if traceback else ():
-            if not is_library_file(frame.file_name):
-                return f"{frame.file_name}:{frame.line_num}"
-        return source_info_util.summarize(self.origin.source_info) or "an unknown line"
+        own = (frame for frame in self.frames if not is_library_file(frame.file_name))
+        return next((f"{x.file_name}:{x.line_num}" for x in own), "a library's own code")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,28 +105,17 @@ class Program:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        """Equal for programs that differ at most in their constants and their Python callables."""
-        ops = tuple(
-            (
-                op.name,
-                _frozen(op.params),
-                op.inputs,
-                op.outputs,
-                op.types,
-                *(b.key for b in op.bodies),
-            )
-            for op in self.ops
-        )
-        return self.inputs, ops, self.outputs
+        """Equal for programs that differ at most in their types, constants and Python callables."""
+        return self.inputs, tuple(op.key for op in self.ops), self.outputs
 
 
-def _frozen(value: Any) -> Hashable:
+def _hashable(value: Any) -> Hashable:
     if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in value.items())
+        return tuple((name, _hashable(item)) for name, item in value.items())
     if isinstance(value, float | np.ndarray | np.inexact):  # as bytes, NaN equals itself
         return np.shape(value), np.asarray(value).tobytes()
     try:
         hash(value)
     except TypeError:
-        return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else object()
+        return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else object()
     return value

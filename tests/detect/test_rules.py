@@ -33,6 +33,10 @@ def halo(u):
     return u * jnp.concatenate([left, u[:-1]])
 
 
+batched_ring = jax.custom_batching.custom_vmap(ring)
+batched_ring.def_vmap(lambda size, batched, xs: (jax.vmap(ring)(xs), True))
+
+
 def with_refs(x):
     ref = jax.new_ref(x**2)
     ref[1:] += x[:-1]
@@ -104,6 +108,8 @@ def rounding_follows_the_branch(x):
 BOTH_MODES = {
     "ldexp": lambda x: jnp.ldexp(x, 3),
     "polyval": lambda x: jnp.polyval(jnp.array([1.0, 2, 3]), x),
+    "unknown coefficients": lambda x: jnp.polyval(x.reshape(3, 4), jnp.arange(1.0, 5)),
+    "clipped masked matrix": lambda x: jnp.maximum(BAND * x, 0) @ x,
     "iteration": lambda x: jnp.stack([a * b for a, b in zip(x, x[::-1], strict=True)]),
     "max pooling": lambda x: eqx.nn.MaxPool1d(3, 2)(x[None])[0],
     "transposed convolution": lambda x: lax.conv_transpose(
@@ -158,6 +164,7 @@ BOTH_MODES = {
     "trajectory": lambda x: lax.scan(lambda u, _: (u[::-1], u[0]), x, length=49)[1],
 }
 FORWARD = {
+    "custom_vmap": batched_ring,
     "float counter": lambda x: lax.while_loop(
         lambda s: s[0] < 0.25, lambda s: (s[0] + 0.1, stencil(s[1]) / 4), (0.0, x)
     )[1],
@@ -215,6 +222,19 @@ def test_rounded_indices_are_the_compiled_programs(mode):
     assert surplus(f, normal(200), mode) == 0
 
 
+@MODES
+def test_rounded_indices_outside_jit_and_in_loops(transform, dense):
+    pick = lambda x: x[jnp.floor(jnp.asarray(GRID) / 0.1).astype(int)] ** 2
+    looped, x = lambda x: lax.fori_loop(0, 2, lambda _, u: pick(u), x), normal(200)
+    assert_same(transform(pick)(x).todense(), dense(pick)(x))
+    assert_same(jax.jit(transform(looped))(x).todense(), jax.jit(dense(looped))(x))
+
+
+def test_unsigned_pairs_are_indices_unless_used_as_keys():
+    edges = np.array([[0, 1], [2, 3]], np.uint32)
+    assert jaxjac.jacobian_sparsity(lambda x, edges: x[edges].prod(1), normal(4), edges).nnz == 4
+
+
 def test_a_pattern_for_later_use_covers_both_roundings():
     f, x = lambda x: x[jnp.floor(jnp.asarray(GRID) / 0.1).astype(int)] ** 2, normal(200)
     pattern = jaxjac.jacobian_sparsity(f, x).to_scipy().toarray()
@@ -238,13 +258,20 @@ def test_a_key_argument_is_unknown(make_key):
 
 
 @pytest.mark.parametrize("mode", ["fwd", "rev"])
-def test_a_long_loop_is_not_followed_to_its_end(mode):
+@pytest.mark.parametrize("switching", [False, True])
+def test_a_long_loop_is_not_followed_to_its_end(mode, switching):
     def f(x):
         step = lambda i, u: u + jnp.sin(u[:, ::-1]) * jnp.cos(1.0 + i)
-        return lax.fori_loop(0, 10**8, step, x.reshape(-1, 2)).ravel()
+        either = lambda i, u: lax.cond(i % 10 == 0, step, lambda _, u: u, i, u)
+        return lax.fori_loop(0, 10**6, either if switching else step, x.reshape(-1, 2)).ravel()
 
     want = jaxjac.Pattern.from_matrix(np.kron(np.eye(6), np.ones((2, 2))))
     assert jaxjac.jacobian_sparsity(f, normal(N), mode=mode) == want
+
+
+def test_a_late_step_of_a_long_loop_counts():
+    f = lambda x: lax.fori_loop(0, 600, lambda i, u: u + jnp.where(i == 500, u[::-1], 0), x)
+    assert surplus(f, normal(4), "fwd") == 0
 
 
 def test_a_long_unrolled_chain_of_constants():

@@ -70,9 +70,12 @@ def gather(context: Context, op: Op, array: Value, indices: Value) -> Any:
     batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     clamp = op.params["mode"] not in (Mode.FILL_OR_DROP, Mode.ONE_HOT)
     layout = numbers.start_index_map, dict(batching), numbers.offset_dims
-    return _access(context, op, array, context.indices(indices), sizes, clamp, *layout).read(
-        context.graph, array
-    )
+    starts = context.indices(indices)
+    if op.params["mode"] == Mode.PROMISE_IN_BOUNDS:
+        last = [array.shape[axis] - sizes.get(axis, 1) for axis in numbers.start_index_map]
+        if ((starts > last) | ((starts < 0) & (starts >= UNKNOWN // 2))).any():
+            context.note("clamped", op)
+    return _access(context, op, array, starts, sizes, clamp, *layout).read(context.graph, array)
 
 
 @rule(primitives.SCATTERS)

@@ -6,6 +6,8 @@ that changes. Once it doesn't, all later steps act alike, and there are three wa
 - skip ahead, when the carry's pattern repeats;
 - trace one step and copy its nodes for the others, when each step takes in new tangents;
 - tie one step's output to its own input, which covers any number of steps.
+
+A long loop that does draw on its counter still ends early if no step could add to its pattern.
 """
 
 import math
@@ -21,6 +23,7 @@ from ..expand import Sets, TooDense, expand
 from ..value import DATA, Value, move_together
 
 SHORT = 16  # this many steps are simply followed
+LONG = 256  # and this many, if they draw on a counter
 LONGEST = 2**20  # steps of a while loop that are followed
 
 
@@ -37,6 +40,8 @@ def scan(scope: Scope, op: Op, *operands: Value) -> Sequence[Value]:
     while done < length:
         steps.append(loop.step([loop.part(x, times[done]) for x in xs]))
         done += 1
+        if length - done > LONG and not any(x.slots for x in xs) and loop.is_settled(done, xs):
+            break
         if not loop.alike or (left := length - done) <= SHORT or skip[1]:
             continue
         if any(x.slots for x in xs):
@@ -72,6 +77,8 @@ def while_loop(scope: Scope, op: Op, *operands: Value) -> Sequence[Value]:
         going = scope.value(loop.condition())
         if going is not None and not going.any():
             break
+        if going is not None and done > LONG and loop.is_settled(done, []):
+            break
         settled = done > SHORT and loop.alike and (loop.period() or loop.is_hopeless(done))
         if going is None or not going.all() or settled or done == LONGEST - 1:
             loop.close([])
@@ -96,8 +103,12 @@ class _Loop:
         self.alike = 0  # how many steps in a row have drawn on nothing that changes
         self.checkpoint: Sets | None = None
         self.too_dense = False
-        for i in self.carried:
-            self._carry(i, self.args[i])
+        self.last_look: Sets | None = None
+        for i, x in enumerate(args):
+            if i in self.carried:
+                self._carry(i, x)
+            elif x.known:
+                self.args[i] = Varying(x, x.shape, 0, lambda array: array)
 
     def part(self, x: Value, time: int) -> Value:
         if x.slots:
@@ -134,14 +145,26 @@ class _Loop:
         if self.alike & (self.alike - 1):
             return 0
         before = self.checkpoint if self.alike > 1 else None
-        flat = [Value((0,)), *(self.args[i].reshape(-1) for i in self.tangents)]
-        carry = move_together(lambda *slots: np.concatenate(slots), *flat)
-        try:
-            self.checkpoint = expand(self.graph, carry, self.floor, self.graph.max_edges)
-        except TooDense:
-            self.checkpoint, self.too_dense = None, True
-            return 0
-        return self.alike // 2 if before is not None and before.equals(self.checkpoint) else 0
+        self.checkpoint = self._sets([self.args[i] for i in self.tangents])
+        return self.alike // 2 if before is not None and before == self.checkpoint else 0
+
+    def is_settled(self, done: int, xs: Sequence[Value]) -> bool:
+        """Whether the pattern has stood still, and no step could add to it whatever its counter."""
+        if done < 2 * SHORT or done & (done - 1) or self.stacked:
+            return False
+        carry = [self.args[i] for i in self.tangents]
+        before, self.last_look = self.last_look, self._sets(carry)
+        if before is None or before != self.last_look:
+            return False
+        args, notes = list(self.args), dict(self.scope.notes)
+        self.forget_carry()
+        results = self._run([_unknown(x, x.shape[1:]) for x in xs])
+        after = (results[self.carried[i]] for i in self.tangents)
+        grown = [self.graph.union([a, b], a.shape) for a, b in zip(carry, after, strict=True)]
+        if self._sets(grown, before.nodes.size) == before:
+            return True
+        self.args, self.scope.notes = args, notes
+        return False
 
     def is_hopeless(self, left: int) -> bool:
         """Whether more steps would cost too much, or would end near the fixed point anyway."""
@@ -208,6 +231,18 @@ class _Loop:
             shape = self.args[i].shape
             self.args[i] = Value(shape, [np.where(end >= floor, end + last, end).reshape(shape)])
         return {j: results[j].map(copies) for j in self.stacked}
+
+    def _sets(self, carry: Sequence[Value], limit: int | None = None) -> Sets | None:
+        """What the carry depends on from before the loop; None if that is too much."""
+        parts = Value((0,)), *(x.reshape(-1) for x in carry)
+        flat = move_together(lambda *slots: np.concatenate(slots), *parts)
+        try:
+            return expand(
+                self.graph, flat, self.floor, self.graph.max_edges if limit is None else limit
+            )
+        except TooDense:
+            self.too_dense |= limit is None
+            return None
 
     @property
     def _carry_size(self) -> int:

@@ -15,6 +15,13 @@ def elementwise(context: Context, op: Op, *operands: Value) -> Value:
     return context.graph.union(operands, op.shape)
 
 
+@rule("bitcast_convert_type")
+def bitcast(context: Context, op: Op, x: Value) -> Value:
+    """Between types of different widths, the narrower array has one more axis, the last."""
+    merged = context.graph.reduce(x, range(len(op.shape), len(x.shape)))
+    return merged.reshape(*(*x.shape, 1)[: len(op.shape)]).broadcast(op.shape)
+
+
 @rule("mul", "and")
 def product(context: Context, op: Op, a: Value, b: Value) -> Value:
     terms = [x.masked(context.support(other)) for x, other in ((a, b), (b, a)) if x.slots]

@@ -1,4 +1,4 @@
-"""The primitives of `jax.experimental.sparse` in plain JAX, so that they need no rules."""
+"""Primitives of `jax.experimental.sparse` and Equinox in plain JAX, so that they need no rules."""
 
 import functools
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from jax.experimental import sparse
 _PLAIN = {
     *("bcoo_todense", "bcoo_fromdense", "bcoo_extract", "bcoo_transpose", "bcoo_sort_indices"),
     *("bcoo_dot_general_sampled", "bcoo_spdot_general", "bcoo_sum_duplicates"),
-    *("bcsr_todense", "bcsr_fromdense", "bcsr_extract"),
+    *("bcsr_todense", "bcsr_fromdense", "bcsr_extract", "maybe_set"),
 }
 
 
-def sparse_model(eqn: Any) -> Callable[..., Any] | None:
+def model_of(eqn: Any) -> Callable[..., Any] | None:
     """A function that does what `eqn` does, if it is one of those primitives."""
     name = eqn.primitive.name
     if name in _PLAIN:
