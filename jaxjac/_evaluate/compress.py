@@ -39,13 +39,12 @@ class Compressor:
 
         def read(compressed: jax.Array) -> jax.Array:
             # Entry (i, i + d) is in the pass of color (i + d) % k, at position i.
-            phase = lax.rem(lax.iota(np.int32, m), np.int32(k))
-            if k <= SELECTED:
-                images = list(compressed)
-                rotations = (images[d % k :] + images[: d % k] for d in diagonals)
-                return jnp.stack([lax.select_n(phase, *rotated) for rotated in rotations])
-            colors = (phase[None] + np.array(diagonals, np.int32)[:, None] % k) % k
-            return jnp.take_along_axis(compressed, colors, 0, mode="promise_in_bounds")
+            shifts = np.array(diagonals, np.int32)[:, None] % k
+            colors = _residues(m, k)[None] + shifts
+            colors = jnp.where(colors < k, colors, colors - k)
+            if k > SELECTED:
+                return jnp.take_along_axis(compressed, colors, 0, mode="promise_in_bounds")
+            return lax.select_n(colors, *(jnp.broadcast_to(x, (k, m)) for x in compressed))
 
         grid = self._all("rev" if reverse else "fwd", k, read)
         band = Band(grid, diagonals, n).trimmed()
@@ -133,7 +132,7 @@ class Compressor:
         """The pass of one color, with its seed built in the program."""
         coloring, size = self.coloring, self.passes.sides[mode].source.size
         if k := period(coloring):
-            seed = lambda color: lax.rem(lax.iota(np.int32, size), np.int32(k)) == color
+            seed = lambda color: _residues(size, k) == color
         else:
             colors = coloring.column_colors if mode == "fwd" else coloring.row_colors
             assert colors is not None
@@ -141,3 +140,8 @@ class Compressor:
             small = colors.astype(np.min_scalar_type(-2 * coloring.num_colors - 1))
             seed = lambda color: small == lax.convert_element_type(color, small.dtype)
         return lambda color: self.passes.push(mode, seed(color))
+
+
+def _residues(size: int, k: int) -> jax.Array:
+    """`arange(size) % k`, made in the program."""
+    return lax.rem(lax.iota(np.int32, size), np.int32(k))
