@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.interpreters import partial_eval
+
+# Whether XLA compiles a CPU loop with a small body as one kernel, however many steps it takes.
+COMPILES_SMALL_LOOPS = jax.__version_info__ >= (0, 12)
 
 
 def bind(eqn: Any, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:

@@ -35,7 +35,8 @@ class Plan:
 def evaluate(traced: Traced, plan: Plan) -> tuple[PyTree, PyTree]:
     """What the call keeps, and the Jacobian."""
     derivative, values = traced.derivative, traced.values
-    if derivative.opaque or not all(map(is_readable, values.values())):
+    everything = *values.values(), *derivative.inner_constants.values()
+    if derivative.opaque or not all(map(is_readable, everything)):
         kept, jacobian = _run(derivative, plan, values)
     else:  # nothing is being traced, so compile once instead of dispatching each operation
         inner = tuple(fingerprint(x, "value") for x in derivative.inner_constants.values())

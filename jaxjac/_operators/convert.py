@@ -10,7 +10,6 @@ import scipy.sparse
 from jax import lax
 from jax.experimental import sparse
 
-from .._color import Coloring
 from .._errors import SparsityError
 from .._indexing import narrowed, sum_rows, take
 from .._pattern import Pattern
@@ -50,7 +49,6 @@ def as_operator(matrix: Any, sparsity: Any = None) -> SparseOperator:
             "This matrix's indices are traced, so its pattern is unknown. Call as_operator outside "
             "jit, or pass sparsity=jaxjac.Pattern.from_matrix(matrix), made outside."
         )
-    sparsity = sparsity.pattern if isinstance(sparsity, Coloring) else sparsity
     pattern = Pattern.from_matrix(matrix if sparsity is None else sparsity)
     if pattern.shape != matrix.shape:
         raise SparsityError(

@@ -53,7 +53,7 @@ def assemble(operator: lx.AbstractLinearOperator, sparsity: Pattern | Coloring |
     if sparsity is None:
         matrix = _colored(operator, signature, dtype, None) if matrix is None else matrix
         return _widened(matrix, matrix.pattern)
-    given = sparsity.pattern if isinstance(sparsity, Coloring) else sparsity
+    given = Pattern.from_matrix(sparsity)
     pattern = _completed(given, signature.shape)
     if matrix is None or _union(matrix.pattern, pattern) != pattern:
         matrix = _colored(operator, signature, dtype, sparsity if pattern == given else pattern)

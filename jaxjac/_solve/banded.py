@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from .._compat import COMPILES_SMALL_LOOPS
 from .._operators import Operator
 from .method import SquareMethod, apply_linear
 
@@ -41,7 +42,7 @@ class Banded(SquareMethod):
 def factor(rows: jax.Array, lower: int) -> Factors:
     """Factor the matrix whose entry (i, j) is `rows[i, lower + j - i]`."""
     eliminate = functools.partial(_eliminate, lower=lower)
-    if jax.__version_info__ >= (0, 12) or jax.device_count() > 1:
+    if COMPILES_SMALL_LOOPS or jax.device_count() > 1:
         return eliminate(rows)
 
     # Earlier versions run this loop an operation at a time, 15 times slower on a narrow band,

@@ -33,8 +33,10 @@ def halo(u):
     return u * jnp.concatenate([left, u[:-1]])
 
 
-batched_ring = jax.custom_batching.custom_vmap(ring)
-batched_ring.def_vmap(lambda size, batched, xs: (jax.vmap(ring)(xs), True))
+batched_flip = jax.custom_batching.custom_vmap(lambda u: u[::-1])
+batched_flip.def_vmap(lambda size, batched, us: (us[:, ::-1], True))
+flip = jax.custom_jvp(lambda u: u[::-1])
+flip.defjvp(lambda primals, tangents: (flip(*primals), batched_flip(*tangents)))
 
 
 def with_refs(x):
@@ -164,7 +166,7 @@ BOTH_MODES = {
     "trajectory": lambda x: lax.scan(lambda u, _: (u[::-1], u[0]), x, length=49)[1],
 }
 FORWARD = {
-    "custom_vmap": batched_ring,
+    "custom_vmap in a rule": flip,
     "float counter": lambda x: lax.while_loop(
         lambda s: s[0] < 0.25, lambda s: (s[0] + 0.1, stencil(s[1]) / 4), (0.0, x)
     )[1],
