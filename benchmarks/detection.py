@@ -24,9 +24,13 @@ def stencil(n):
     return lambda u: bratu(u, 1.0), (n // 100, 100)
 
 
-def mesh(n):
-    f, x, _ = minimal_surface(round(n**0.5))
+def mesh(n, shuffled=False):
+    f, x, _ = minimal_surface(round(n**0.5), shuffled)
     return f, x.shape
+
+
+def shuffled_mesh(n):
+    return mesh(n, shuffled=True)
 
 
 def small_solves(n):
@@ -54,7 +58,7 @@ def traced_mesh(n):
     return lambda x, order: x[order], (n,), jax.ShapeDtypeStruct((n,), np.int32)
 
 
-def measure(problem, n, repeats=3):
+def measure(problem, n, repeats=5):
     """The least seconds, and the peak of NumPy's and Python's allocations in MiB."""
     f, shape, *args = problem(n)
 
@@ -82,8 +86,10 @@ def main():
 
     print("\n| problem | n | seconds at n, 10 n | ratio | MiB at n, 10 n | ratio |")
     print("| --- | --- | --- | --- | --- | --- |")
-    sizes = dict.fromkeys([stencil, mesh, small_solves, five_time_steps], 100_000)
-    for problem, n in (sizes | {loop_over_points: 2000}).items():
+    runs = [(problem, 100_000) for problem in (stencil, small_solves, five_time_steps)]
+    runs += [(problem, n) for problem in (mesh, shuffled_mesh) for n in (10_000, 100_000)]
+    runs += [(loop_over_points, 2000)]
+    for problem, n in runs:
         (t, m), (t10, m10) = measure(problem, n), measure(problem, 10 * n)
         times, memory = f"{t:.3f}, {t10:.3f} | {t10 / t:.1f}", f"{m:.1f}, {m10:.1f} | {m10 / m:.1f}"
         print(f"| {problem.__name__} | {n} | {times} | {memory} |", flush=True)

@@ -33,9 +33,8 @@ def fingerprint(constant: Any, kind: str) -> bytes:
     if is_key(constant):
         constant = jax.random.key_data(constant)
     array = np.asarray(constant)
-    return hashlib.sha256(
-        (np.packbits(array != 0) if kind == "support" else array).tobytes()
-    ).digest()
+    content = np.packbits(array != 0) if kind == "support" else np.ascontiguousarray(array)
+    return hashlib.sha256(content.reshape(-1).view(np.uint8).data).digest()
 
 
 class Lazy(Value):
@@ -63,7 +62,8 @@ class Lazy(Value):
             return self._ask("indices")
         if value.dtype == np.uint64:
             value = np.minimum(value, np.iinfo(np.int64).max)
-        return np.maximum(value.astype(np.int64), UNKNOWN // 2)
+        value = value.astype(np.int64, copy=False)
+        return value if value.min(initial=0) >= UNKNOWN // 2 else np.maximum(value, UNKNOWN // 2)
 
     def _needs(self, kind: str) -> Sequence[Value]:
         return ()
@@ -108,7 +108,7 @@ class Leaf(Lazy):
         self.ledger.facts[self.variable, kind] = fingerprint(self.constant, kind)
         if is_key(self.constant):
             return self.constant
-        return np.array(self.constant).astype(self.aval.dtype, copy=False)
+        return np.asarray(self.constant).astype(self.aval.dtype, copy=False)
 
     def _value(self) -> Any:
         return _unless_subnormal(self._read("value"))

@@ -81,7 +81,7 @@ class Graph:
         if fan * len(value.slots) > self.max_merge:
             # A row that is used many times is worth a node of its own.
             slots = value.slots if sources.size <= value.shape[0] else [self.condense(value)]
-            children = np.stack([slot.T for slot in slots], -1).take(sources, axis=1)
+            children = np.stack([slot.T for slot in slots], -1).take(sources, 1, mode="clip")
             nodes = self.link(np.tile(counts * len(slots), shape[1]), children.ravel(), fan)
             return Value(shape, [nodes.reshape(shape[::-1]).T])
         starts, taken = np.cumsum(counts) - counts, []

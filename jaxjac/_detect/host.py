@@ -39,7 +39,8 @@ def compute(op: Op, operands: Sequence[np.ndarray]) -> Any:
         line = np.arange(op.shape[axis]).astype(dtype)
         return np.broadcast_to(line.reshape(-1, *[1] * (len(op.shape) - axis - 1)), op.shape)
     if name == "select_n" and operands[0].dtype == bool and len(operands) == 3:
-        return np.where(operands[0], operands[2], operands[1])
+        which, no, yes = operands
+        return np.where(which, yes, no) if which.any() else no
     if name == "dynamic_slice":
         return operands[0][window_at(operands[0].shape, operands[1:], op.shape)]
     if name == "convert_element_type" and (operands[0].dtype.kind != "f" or dtype.kind == "f"):
@@ -105,10 +106,11 @@ def locate(
     strides = [0 if axis in vague else math.prod(kept[axis + 1 :]) for axis in range(len(shape))]
     corner, outside = np.zeros(batch, np.int64), np.False_
     for axis, start in starts.items():
-        inside = np.minimum(np.maximum(start, 0), shape[axis] - sizes.get(axis, 1))
-        corner += inside * strides[axis]
-        if not clamp:
-            outside = outside | (inside != start)
+        last = shape[axis] - sizes.get(axis, 1)
+        if start.min(initial=0) < 0 or start.max(initial=0) > last:
+            inside = start.clip(0, last)
+            outside, start = outside | ((inside != start) & (not clamp)), inside
+        corner += start if strides[axis] == 1 else start * strides[axis]
     if outside.any():
         corner = np.where(outside, np.iinfo(np.int64).min, corner)
     for axis, size in sizes.items():

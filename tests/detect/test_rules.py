@@ -20,9 +20,13 @@ BAND = np.eye(N, k=1) - 2 * np.eye(N)
 GRID = np.arange(200) * 0.1
 
 
-def sharded(f, *names, spec=None):
+def mesh_of(*names):
     shape = (4,) if len(names) == 1 else (2, 2)
-    mesh = jax.make_mesh(shape, names, (jax.sharding.AxisType.Auto,) * len(names))
+    return jax.make_mesh(shape, names, (jax.sharding.AxisType.Auto,) * len(names))
+
+
+def sharded(f, *names, spec=None):
+    mesh = mesh_of(*names)
     return jax.shard_map(
         f, mesh=mesh, in_specs=spec or jax.P(names), out_specs=spec or jax.P(names)
     )
@@ -144,7 +148,7 @@ BOTH_MODES = {
     ).ravel(),
     "conjugate gradients": lambda x: jax.vmap(conjugate_gradients)(x.reshape(-1, 3)).ravel(),
     "sharding constraint": lambda x: lax.with_sharding_constraint(
-        ring(x), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        ring(x), jax.NamedSharding(mesh_of("i"), jax.P("i"))
     ),
     "halo exchange": lambda x: sharded(halo, "i")(x),
     "psum": lambda x: sharded(lambda u: u * lax.psum(u[:1], "j"), "i", "j")(x),

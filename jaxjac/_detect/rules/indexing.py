@@ -28,22 +28,27 @@ class Access:
         self.positions, self.vague = positions, vague
 
     def read(self, graph: Graph, array: Value) -> Value:
-        positions, dropped = np.maximum(self.positions, 0), self.positions < 0
         if not array.slots:
-            return Value(positions.shape)
-        result = graph.reduce(array, self.vague).map(lambda slot: _take(slot, positions))
-        return result.masked(~dropped if dropped.any() else None)
+            return Value(self.positions.shape)
+        kept = None if self.positions.min(initial=0) >= 0 else self.positions >= 0
+        positions = self.positions if kept is None else np.maximum(self.positions, 0)
+        return graph.reduce(array, self.vague).map(lambda slot: _take(slot, positions)).masked(kept)
 
     def write(self, graph: Graph, array: Value, updates: Value, overwrite: bool) -> Value:
         targets, sources = self.positions.ravel(), np.flatnonzero(self.positions >= 0)
         if sources.size < targets.size:
             targets = targets[sources]
-        if (np.diff(targets) > 0).all():
+        if (targets[1:] > targets[:-1]).all():
             new = updates.map(lambda slot: _take(slot, sources))
         else:  # with no defined winner among repeats, an overwrite takes their union too
             # Sorting pairs packed into one number is several times faster than argsort.
-            targets, sources = np.divmod(np.sort(targets * updates.size + sources), updates.size)
-            starts = np.flatnonzero(np.diff(targets, prepend=-1))
+            bits = updates.size.bit_length()
+            targets = targets << bits
+            targets |= sources
+            targets.sort()
+            np.bitwise_and(targets, (1 << bits) - 1, out=sources)
+            targets >>= bits
+            starts = np.flatnonzero(np.append(True, targets[1:] != targets[:-1]))
             counts, targets = np.diff(starts, append=targets.size), targets[starts]
             new = graph.combine(updates.reshape(-1, 1), counts, sources).reshape(-1)
 
@@ -192,4 +197,4 @@ def _take(slot: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """`slot.ravel()[positions]`, without copying a view for the sake of a few elements."""
     if 16 * positions.size < math.prod(slot.shape):
         return np.asarray(slot.flat[positions.ravel()]).reshape(positions.shape)
-    return np.asarray(slot.ravel()[positions])
+    return np.asarray(slot.ravel().take(positions, mode="clip"))
