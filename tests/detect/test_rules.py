@@ -233,7 +233,11 @@ def test_rounded_indices_outside_jit_and_in_loops(transform, dense):
     pick = lambda x: x[jnp.floor(jnp.asarray(GRID) / 0.1).astype(int)] ** 2
     looped, x = lambda x: lax.fori_loop(0, 2, lambda _, u: pick(u), x), normal(200)
     assert_same(transform(pick)(x).todense(), dense(pick)(x))
-    assert_same(jax.jit(transform(looped))(x).todense(), jax.jit(dense(looped))(x))
+    # In a loop XLA's rounding varies by version, but value and Jacobian must use the same indices.
+    # The function is homogeneous of degree four, so Euler's theorem then holds.
+    value, J = jax.jit(transform(looped, return_value=True))(x)
+    assert J.pattern.nnz == 200
+    assert_same(J @ x, 4 * value)
 
 
 def test_unsigned_pairs_are_indices_unless_used_as_keys():
