@@ -1,5 +1,8 @@
 """Sparse Jacobians in JAX."""
 
+import importlib
+from typing import Any
+
 from ._color import Coloring, color
 from ._errors import SparsityError, SparsityWarning
 from ._explain import explain, spy
@@ -37,3 +40,19 @@ __all__ = [
     "sparse_jacrev",
     "spy",
 ]
+
+# These load on first use, as most of them import optimistix, diffrax or optax.
+_LAZY = {
+    "._nonlinear": ("least_squares", "root_find"),
+    "._ode": ("Rosenbrock", "diffeqsolve"),
+    "._parameters": ("aggregated_grad", "gramian", "jac_to_grad", "sample_jacobian"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("aggregators", "galerkin"):
+        return importlib.import_module(f".{name}", __name__)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(module, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
