@@ -45,8 +45,13 @@ def signature_of(operator: lx.AbstractLinearOperator) -> Signature:
     return Signature(inputs, outputs)
 
 
-def assemble(operator: lx.AbstractLinearOperator, sparsity: Pattern | Coloring | None) -> Operator:
-    """The matrix of `operator`. Its type depends only on its pattern and dtype."""
+def assemble(
+    operator: lx.AbstractLinearOperator, sparsity: Pattern | Coloring | None, shifted: bool = True
+) -> Operator:
+    """The matrix of `operator`. Its type depends only on its pattern and dtype.
+
+    If `shifted`, a square `sparsity` gets its diagonal added.
+    """
     signature = signature_of(operator)
     dtype = promote([signature.inputs.dtype, signature.outputs.dtype, np.float32])  # for LAPACK
     matrix = _stored(operator, dtype)
@@ -54,7 +59,8 @@ def assemble(operator: lx.AbstractLinearOperator, sparsity: Pattern | Coloring |
         matrix = _colored(operator, signature, dtype, None) if matrix is None else matrix
         return _widened(matrix, matrix.pattern)
     given = Pattern.from_matrix(sparsity)
-    pattern = _completed(given, signature.shape)
+    as_is = not shifted and given.shape == signature.shape
+    pattern = given if as_is else _completed(given, signature.shape)
     if matrix is None or _union(matrix.pattern, pattern) != pattern:
         matrix = _colored(operator, signature, dtype, sparsity if pattern == given else pattern)
     return _widened(matrix, pattern)

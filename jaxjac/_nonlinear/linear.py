@@ -1,0 +1,105 @@
+"""The linear solvers that are put in. An adjoint's does no work until a derivative is traced."""
+
+import functools
+from typing import Any, ClassVar
+
+import equinox as eqx
+import lineax as lx
+import numpy as np
+import scipy.sparse
+
+from .._errors import SparsityError, warn
+from .._pattern import Pattern, union
+from .._solve import SparseSolver
+from .._solve.assemble import signature_of
+from .._solve.solver import State
+
+MAX_NNZ = 2**26  # of a Hessian; a dense one of this size takes several GB to color and factor
+SMALL, GROWTH = 128**2, 16  # it gets a warning if it has so many entries, and times the Jacobian's
+
+_OTHER_ADJOINTS = (
+    "To differentiate without that matrix, pass adjoint=optimistix.ImplicitAdjoint(lineax.GMRES("
+    "rtol, atol)) or adjoint=optimistix.RecursiveCheckpointAdjoint()."
+)
+
+
+class JacobianSolver(SparseSolver):
+    """For an operator with just this pattern.
+
+    If the equations are not in the order of the unknowns, a diagonal would join distant parts of
+    the mesh, and fill the factors.
+    """
+
+    _shifted: ClassVar[bool] = False
+
+
+class HessianSolver(SparseSolver):
+    """For the Hessian of ½‖r‖², where `sparsity` is the pattern of r's Jacobian J.
+
+    It is JᵀJ + Σ rᵢ ∇²rᵢ, and ∇²rᵢ joins only the unknowns that row i of J has.
+    """
+
+    lacks_diagonal: bool = eqx.field(static=True)  # as a user's `SparseSolver` allows
+
+    def __init__(self, sparsity: Any, method: str, lacks_diagonal: bool = True):
+        super().__init__(sparsity, method)
+        self.lacks_diagonal = lacks_diagonal
+
+    def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> State:
+        if signature_of(operator).inputs.dtype.kind == "c":
+            raise SparsityError(
+                "A fit of complex unknowns can't be differentiated implicitly, as its Hessian is "
+                "no complex matrix. Split the unknowns and residuals into real and imaginary parts."
+            )
+        jacobian = Pattern.from_matrix(self.sparsity)
+        m, n = jacobian.shape
+        if self.lacks_diagonal and m == n:
+            jacobian = union(jacobian, Pattern.banded(n, 0, 0))
+        hessian = _gram(jacobian)
+        if hessian is None:
+            raise SparsityError(_too_dense(jacobian, f"more than {MAX_NNZ}"))
+        if hessian.nnz > max(SMALL, GROWTH * jacobian.nnz):
+            warn(_too_dense(jacobian, str(hessian.nnz)))
+        return SparseSolver(hessian, self.method).init(operator, options)
+
+
+class Refusal(SparseSolver):
+    """For an adjoint when detection has refused the function."""
+
+    reason: str = eqx.field(static=True)
+
+    def __init__(self, reason: str):
+        super().__init__()
+        self.reason = reason
+
+    def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> State:
+        raise SparsityError(
+            f"The derivative of the solution needs the Jacobian. {self.reason}\n{_OTHER_ADJOINTS}"
+        )
+
+
+@functools.lru_cache(maxsize=4)
+def _gram(jacobian: Pattern) -> Pattern | None:
+    """The pattern of JᵀJ, or None if it has too many entries."""
+    matrix, transpose = jacobian.to_scipy(), jacobian.T.to_scipy()
+    lengths = np.diff(jacobian.indptr)
+    if int(lengths.max(initial=0)) ** 2 > MAX_NNZ:
+        return None
+    # Multiply in slices of rows that are sure to fit, to refuse before memory runs out.
+    bounds = np.minimum(transpose @ lengths, jacobian.shape[1])
+    cuts = np.flatnonzero(np.diff(bounds.cumsum() // MAX_NNZ)) + 1
+    parts, total = [], 0
+    for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
+        parts.append(transpose[start:stop] @ matrix)
+        if (total := total + parts[-1].nnz) > MAX_NNZ:
+            return None
+    return Pattern.from_matrix(scipy.sparse.vstack(parts))
+
+
+def _too_dense(jacobian: Pattern, entries: str) -> str:
+    lengths = np.diff(jacobian.indptr)
+    return (
+        f"The derivative of this fit solves with its Hessian, which has {entries} entries where "
+        f"the Jacobian has {jacobian.nnz}: residual {lengths.argmax()} depends on {lengths.max()} "
+        f"unknowns, and joins every pair of them. {_OTHER_ADJOINTS}"
+    )

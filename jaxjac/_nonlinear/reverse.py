@@ -1,0 +1,80 @@
+"""Least squares for functions that have only reverse mode, as with a `custom_vjp`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import optimistix as optx
+
+from .._color import Coloring, color
+from .._errors import warn
+from .._pattern import Pattern
+from .._space import PyTree
+from .._transforms import sparse_jacrev
+
+MANY = 128  # passes; so many, for a quarter of the rows or more, get a warning
+
+
+def with_forward_mode(solver: Any, sparsity: Pattern | Coloring) -> "_Reversed":
+    """A solver that can take `jac="fwd"` for such a function."""
+    is_usable = isinstance(sparsity, Coloring) and sparsity.mode == "rev"
+    coloring: Any = sparsity if is_usable else color(Pattern.from_matrix(sparsity), "rev")
+    passes, (m, n) = coloring.num_colors, coloring.pattern.shape
+    if min(passes, n) >= MANY and 4 * passes >= m:
+        warn(
+            f"This function has only reverse mode, and needs {passes} passes for {m} residuals, "
+            "as many of them share an unknown. That costs as much as a dense Jacobian. Give its "
+            "custom_vjp functions a custom_jvp rule instead."
+        )
+    return _Reversed(solver, coloring)
+
+
+class _Reversed(optx.AbstractLeastSquaresSolver):
+    """Hands `solver` a function whose JVP multiplies by the Jacobian that reverse passes give.
+
+    The adjoint is outside the solver, so it still sees the user's function and its own rules.
+    """
+
+    solver: optx.AbstractLeastSquaresSolver
+    coloring: Coloring = eqx.field(static=True)
+
+    @property
+    def rtol(self) -> float:  # type: ignore[override]
+        return self.solver.rtol
+
+    @property
+    def atol(self) -> float:  # type: ignore[override]
+        return self.solver.atol
+
+    @property
+    def norm(self) -> Callable[[PyTree], Any]:  # type: ignore[override]
+        return self.solver.norm
+
+    def init(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+        return self.solver.init(self._forward(fn), *rest)
+
+    def step(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+        return self.solver.step(self._forward(fn), *rest)
+
+    def terminate(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+        return self.solver.terminate(fn, *rest)
+
+    def postprocess(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+        return self.solver.postprocess(fn, *rest)
+
+    def _forward(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(y: PyTree, args: PyTree) -> Any:
+            bound = lambda y: fn(y, args)
+            jacobian = sparse_jacrev(bound, has_aux=True, sparsity=self.coloring, return_value=True)
+
+            def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> Any:
+                (value, aux), matrix = jacobian(*primals)
+                zeros = jax.custom_derivatives.zero_from_primal(aux, symbolic_zeros=True)
+                return (value, aux), (matrix @ tangents[0], zeros)
+
+            function = jax.custom_jvp(bound)
+            function.defjvp(rule)
+            return function(y)
+
+        return wrapped
