@@ -1,0 +1,200 @@
+"""diffrax's implicit Runge–Kutta solvers, made sparse.
+
+The solver takes its own step, with a sparse linear solver in its root finder. diffrax would
+differentiate each stage with dense LU whatever that holds, so the step is hidden from derivatives.
+The stages that it found are then put back into the equations of its tableau, and differentiated by
+the implicit function theorem.
+"""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from diffrax import RESULTS
+from jax import lax
+
+from .._pattern import Pattern
+from .._solve import SparseSolver
+from .._space import PyTree
+from .derivatives import guarded, undifferentiated
+from .flat import Flat
+from .linear import StageSolver, invert
+from .sparsity import Sparsity, detect
+from .stages import combine, stage_times
+from .tableau import Tableau
+
+
+class SparseImplicit(diffrax.AbstractWrappedSolver):
+    """`solver` with sparse linear algebra. It must be one that `Tableau.of` can read.
+
+    Attributes:
+        sparsity: That of the implicit term. If None, each step detects it.
+        plain: Whether the implicit term is an `ODETerm`.
+    """
+
+    solver: Any
+    sparsity: Sparsity | None = eqx.field(static=True)
+    plain: bool = eqx.field(static=True)
+
+    def __init__(self, solver: Any, sparsity: Sparsity | None, plain: bool):
+        if isinstance(solver, diffrax.AbstractRungeKutta):  # its loop is never differentiated
+            solver = eqx.tree_at(lambda x: x.scan_kind, solver, "lax", is_leaf=lambda x: x is None)
+        self.solver, self.sparsity, self.plain = solver, sparsity, plain
+
+    # diffrax takes a wrapper for an instance of the solver inside, and reads these from it.
+    term_structure = property(lambda self: self.solver.term_structure)  # type: ignore[assignment]
+    interpolation_cls = property(lambda self: self.solver.interpolation_cls)  # type: ignore[assignment]
+    root_finder = property(lambda self: self.solver.root_finder)
+    scan_kind = property(lambda self: self.solver.scan_kind)
+
+    def order(self, terms: PyTree) -> int | None:
+        return self.solver.order(terms)
+
+    def strong_order(self, terms: PyTree) -> Any:
+        return self.solver.strong_order(terms)
+
+    def error_order(self, terms: PyTree) -> Any:
+        return self.solver.error_order(terms)
+
+    def func(self, terms: PyTree, t0: Any, y0: PyTree, args: PyTree) -> PyTree:
+        return self.solver.func(terms, t0, y0, args)
+
+    def init(self, terms: PyTree, t0: Any, t1: Any, y0: PyTree, args: PyTree) -> PyTree:
+        return self.solver.init(self._in_state_space(terms), t0, t1, y0, args)
+
+    def step(
+        self,
+        terms: PyTree,
+        t0: Any,
+        t1: Any,
+        y0: PyTree,
+        args: PyTree,
+        solver_state: PyTree,
+        made_jump: Any,
+    ) -> tuple[PyTree, PyTree, dict[str, PyTree], PyTree, RESULTS]:
+        tableau, flat = Tableau.of(self.solver), Flat.of(y0)
+        parts = tableau.split(terms)
+        solver, for_derivative = self._with_linear_solver(parts[tableau.implicit], t0, y0, args)
+        inner = self._in_state_space(terms)
+        _, error, dense, solver_state, result = undifferentiated(
+            lambda: solver.step(inner, t0, t1, y0, args, solver_state, made_jump)
+        )
+
+        found = jnp.concatenate([*map(jax.vmap(flat.ravel), tableau.read_stages(dense))])
+        finite = jnp.isfinite(found).all()
+        result = RESULTS.where(finite | (result != RESULTS.successful), result, RESULTS.nonfinite)
+        solved, y = result == RESULTS.successful, flat.ravel(y0)
+
+        def stages() -> jax.Array:
+            increments = [flat.increment(part, t0, t1, args) for part in parts]
+            known = jnp.where(solved, found, jnp.nan)
+            return _differentiable(known, tableau, increments, t0, t1, y, for_derivative)
+
+        # Under vmap the dense output of a rejected step is evaluated too, and differentiated in t.
+        k = jnp.where(solved, guarded(stages), 0)
+        y1 = y + combine(tableau.solution, k)
+        by_term = map(jax.vmap(flat.unravel), jnp.split(k, len(parts)))
+        dense = tableau.write_stages({"y0": y0, "y1": flat.unravel(y1)}, list(by_term))
+        # ImplicitEuler's own estimate ignores a failure, which would then end the solve.
+        error = jax.tree.map(lambda x: jnp.where(solved, x, jnp.inf), error)
+        return flat.unravel(jnp.where(solved, y1, jnp.nan)), error, dense, solver_state, result
+
+    def _with_linear_solver(
+        self, term: diffrax.AbstractTerm, t: Any, y: PyTree, args: PyTree
+    ) -> tuple[Any, lx.AbstractLinearSolver]:
+        """The solver to step with, and the linear solver of its derivative."""
+        chosen = getattr(self.root_finder, "linear_solver", None)
+        if not needs_pattern(chosen):
+            return self.solver, chosen
+        sparsity = self.sparsity or detect(term, t, y, args)
+        sparsity.require_fit(y)
+        stages = sparsity.of_stages(Flat.of(y))
+        forward = backward = StageSolver(stages)
+        if isinstance(chosen, SparseSolver):
+            forward = SparseSolver(Pattern.from_matrix(sparsity.pattern), chosen.method)
+            backward = SparseSolver(Pattern.from_matrix(stages.pattern), chosen.method)
+        if chosen is None:
+            return self.solver, backward
+        return eqx.tree_at(lambda x: x.root_finder.linear_solver, self.solver, forward), backward
+
+    def _in_state_space(self, terms: PyTree) -> PyTree:
+        if self.plain:
+            return terms
+        tableau = Tableau.of(self.solver)
+        parts = list(tableau.split(terms))
+        parts[tableau.implicit] = _ByIncrements(parts[tableau.implicit])
+        return diffrax.MultiTerm(*parts) if tableau.is_split else parts[0]
+
+
+def needs_pattern(chosen: lx.AbstractLinearSolver | None) -> bool:
+    """Whether a root finder's linear solver leaves the choice to us. Any other is the user's."""
+    return isinstance(chosen, lx.AutoLinearSolver | SparseSolver | None)
+
+
+class _ByIncrements(diffrax.AbstractTerm):
+    """Has diffrax solve for increments of the state, and not for values of the vector field.
+
+    Those of a `MultiTerm` or a `ControlTerm` are larger than the state, with another pattern.
+    """
+
+    term: diffrax.AbstractTerm
+
+    def vf(self, t: Any, y: PyTree, args: PyTree) -> PyTree:
+        return self.term.vf(t, y, args)
+
+    def contr(self, t0: Any, t1: Any, **kwargs: Any) -> PyTree:
+        return self.term.contr(t0, t1, **kwargs)
+
+    def prod(self, vf: PyTree, control: PyTree) -> PyTree:
+        return self.term.prod(vf, control)
+
+    def vf_prod(self, t: Any, y: PyTree, args: PyTree, control: PyTree) -> PyTree:
+        return self.term.vf_prod(t, y, args, control)
+
+    def is_vf_expensive(self, t0: Any, t1: Any, y: PyTree, args: PyTree) -> bool:
+        return True
+
+
+def _differentiable(
+    known: jax.Array,
+    tableau: Tableau,
+    increments: list[Any],
+    t0: jax.Array,
+    t1: jax.Array,
+    y: jax.Array,
+    solver: lx.AbstractLinearSolver,
+) -> jax.Array:
+    """The `known` stages, term after term, with the derivatives that their equations give them."""
+    count, implicit = len(tableau.diagonal), tableau.implicit
+    keep = lambda _, root: root
+
+    def stage(k: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        i, times, weights, diagonal, roots = row
+        start = y + combine(weights, k)
+        own = lax.custom_root(
+            lambda x: x - increments[implicit](times[implicit], start + diagonal * x),
+            roots[implicit],
+            keep,
+            lambda multiply, b: invert(multiply, b, solver)(b),
+        )
+        for j, increment in enumerate(increments):
+            if j == implicit:
+                new = own
+            else:
+                value = increment(times[j], start + diagonal * own)
+                new = lax.custom_root(lambda x, value=value: x - value, roots[j], keep, keep)
+            k = lax.dynamic_update_index_in_dim(k, new, j * count + i, 0)
+        return k, None
+
+    rows = (
+        np.arange(count, dtype=np.uint32),
+        stage_times(tableau.times, t0, t1),
+        tableau.weights.astype(y.dtype),
+        tableau.diagonal.astype(y.dtype),
+        known.reshape(len(increments), count, y.size).swapaxes(0, 1),
+    )
+    return lax.scan(stage, jnp.zeros_like(known), rows)[0]

@@ -1,0 +1,100 @@
+"""Solves with the stage matrix I - γhJ."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jax import lax
+
+from .._band import is_narrow
+from .._pattern import Pattern
+from .._solve.choose import choose
+from .._solve.method import SquareMethod
+from .._space import PyTree
+from .._transforms import sparse_jacobian
+from .derivatives import constant
+from .flat import Flat
+from .sparsity import Sparsity
+
+Linear = Callable[[jax.Array], jax.Array]
+
+
+class Factored(eqx.Module):
+    factors: PyTree
+    finite: jax.Array  # an infinite pivot would give a finite solution
+    flat: Flat = eqx.field(static=True)
+    transposed: bool = eqx.field(static=True, default=False)
+
+
+class StageSolver(lx.AbstractLinearSolver[Factored]):
+    """`SparseSolver`'s factorizations without its refinement, which would double the time.
+
+    A step has checks of its own: Newton's iteration, or the error estimate. `sparsity` is on the
+    real vectors of `Flat`, and so are the transpose and the conjugate.
+    """
+
+    sparsity: Sparsity = eqx.field(static=True)
+
+    def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> Factored:
+        flat = Flat.of(operator.in_structure())
+        matrix = sparse_jacobian(
+            lambda vector: flat.ravel(operator.mv(flat.unravel(vector))),
+            format="banded" if is_narrow(self._pattern) else "operator",
+            sparsity=self.sparsity.pattern,
+            check=self.sparsity.given,
+        )(jnp.zeros(flat.real.size, flat.dtype))
+        matrix = lax.stop_gradient(matrix)
+        return Factored(self._method.factor(matrix), jnp.isfinite(matrix._storage()[0]).all(), flat)
+
+    def compute(
+        self, state: Factored, vector: PyTree, options: dict[str, Any]
+    ) -> tuple[PyTree, lx.RESULTS, dict[str, Any]]:
+        x = self._method.substitute(state.factors, state.flat.ravel(vector), state.transposed)
+        result = lx.RESULTS.where(state.finite, lx.RESULTS.successful, lx.RESULTS.singular)
+        return state.flat.unravel(x), result, {}
+
+    def transpose(
+        self, state: Factored, options: dict[str, Any]
+    ) -> tuple[Factored, dict[str, Any]]:
+        return dataclasses.replace(state, transposed=not state.transposed), {}
+
+    def conj(self, state: Factored, options: dict[str, Any]) -> tuple[Factored, dict[str, Any]]:
+        return state, {}
+
+    def assume_full_rank(self) -> bool:
+        return True
+
+    @property
+    def _pattern(self) -> Pattern:
+        return Pattern.from_matrix(self.sparsity.pattern)
+
+    @property
+    def _method(self) -> SquareMethod:
+        method = choose(self._pattern, "auto")
+        assert isinstance(method, SquareMethod)
+        return method
+
+
+def invert(multiply: Linear, like: jax.Array, solver: lx.AbstractLinearSolver) -> Linear:
+    """The inverse of a linear function, factored once and differentiable in every way.
+
+    A failure gives NaN. In the derivative of `lineax.linear_solve` it would raise, even in a step
+    that is about to be rejected.
+    """
+    operator = lx.FunctionLinearOperator(multiply, jax.ShapeDtypeStruct(like.shape, like.dtype))
+    state = constant(solver.init(constant(operator), {}))
+
+    def solve(state: Any, options: dict[str, Any], b: jax.Array) -> jax.Array:
+        x, result, _ = solver.compute(state, b, options)
+        return jnp.where(result == lx.RESULTS.successful, x, jnp.nan)
+
+    return lambda b: lax.custom_linear_solve(
+        multiply,
+        b,
+        solve=lambda _, b: solve(state, {}, b),
+        transpose_solve=lambda _, b: solve(*solver.transpose(state, {}), b),
+    )

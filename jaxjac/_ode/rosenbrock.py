@@ -1,0 +1,125 @@
+"""A linearly implicit solver: one Jacobian and one factorization a step, and no iteration."""
+
+from typing import Any, ClassVar
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from diffrax import RESULTS
+from jax import lax
+
+from .._errors import SparsityError
+from .._space import PyTree
+from . import rodas
+from .derivatives import guarded
+from .flat import Flat
+from .linear import StageSolver, invert
+from .sparsity import Sparsity, detect
+from .stages import combine, stage_times
+
+
+class Rosenbrock(diffrax.AbstractAdaptiveSolver):
+    """A diffrax solver for stiff ODEs with sparse Jacobians: Steinebach's Rodas5P.
+
+    It is L-stable and of order 5, with an error estimate and dense output of order 4. A step takes
+    one Jacobian, one factorization and nine solves. The vector field must have forward-mode
+    derivatives in y and in t.
+
+    Args:
+        sparsity: The pattern of the vector field's Jacobian in y, in any form that `sparse_jacfwd`
+            takes. If it misses an entry, the solve raises. By default it is detected.
+    """
+
+    term_structure: ClassVar = diffrax.AbstractTerm
+    interpolation_cls: ClassVar = rodas.Interpolation
+
+    _sparsity: Sparsity | None = eqx.field(static=True)
+
+    def __init__(self, sparsity: Any = None):
+        self._sparsity = Sparsity.of(sparsity)
+
+    def order(self, terms: diffrax.AbstractTerm) -> int:
+        return 5
+
+    def init(self, terms: diffrax.AbstractTerm, t0: Any, t1: Any, y0: PyTree, args: PyTree) -> None:
+        return None
+
+    def func(self, terms: diffrax.AbstractTerm, t0: Any, y0: PyTree, args: PyTree) -> PyTree:
+        """dy/dt. The parts of a `MultiTerm` are added up, as they cancel in a steady state."""
+        require_ode(terms)
+        return terms.vf_prod(t0, y0, args, jax.tree.map(jnp.ones_like, terms.contr(t0, t0)))
+
+    def step(
+        self,
+        terms: diffrax.AbstractTerm,
+        t0: Any,
+        t1: Any,
+        y0: PyTree,
+        args: PyTree,
+        solver_state: None,
+        made_jump: Any,
+    ) -> tuple[PyTree, PyTree, dict[str, PyTree], None, RESULTS]:
+        require_ode(terms)
+        t0, t1 = (jnp.asarray(t, jnp.result_type(t0, t1, float)) for t in (t0, t1))
+        sparsity = self._sparsity or detect(terms, t0, y0, args)
+        sparsity.require_fit(y0)
+        flat = Flat.of(y0)
+        solver, y = StageSolver(sparsity.of_stages(flat)), flat.ravel(y0)
+        increment = lambda: flat.increment(terms, t0, t1, args)
+        u = guarded(lambda: _stages(increment(), t0, t1, y, solver))
+
+        y1 = y + combine(rodas.SOLUTION, u)
+        finite = jnp.isfinite(u).all() & jnp.isfinite(y1).all()
+        error = jnp.where(finite, lax.stop_gradient(jnp.maximum(abs(u[7]), abs(u[8]))), jnp.inf)
+        # Under vmap the dense output of a rejected step is evaluated too, and differentiated in t.
+        dense = {
+            "y0": y0,
+            "y1": flat.unravel(jnp.where(finite, y1, y)),
+            "k": jax.vmap(flat.unravel)(jnp.where(finite, combine(rodas.DENSE, u), 0)),
+        }
+        singular = lax.cond(
+            finite,
+            lambda: False,
+            lambda: jnp.isfinite(increment()(t0, y)).all() & ~jnp.isfinite(u[0]).all(),
+        )
+        failure = RESULTS.where(singular, RESULTS.singular, RESULTS.nonfinite)
+        result = RESULTS.where(finite, RESULTS.successful, failure)
+        return flat.unravel(y1), flat.unravel(error), dense, None, result
+
+
+def require_ode(terms: PyTree) -> None:
+    """Raise if anything but time drives `terms`. The inside of an `ODETerm` is its own affair."""
+    driven = diffrax.ControlTerm, diffrax.AbstractBrownianPath
+    parts = jax.tree.leaves(terms, lambda x: isinstance(x, (diffrax.ODETerm, *driven)))
+    if any(isinstance(part, driven) for part in parts):
+        raise SparsityError(
+            "Rosenbrock solves ODEs, but these terms have a control or a Brownian path. Turn a "
+            "differentiable control into an ODE with ControlTerm.to_ode(), or pass "
+            "diffrax.ImplicitEuler or a Kvaerno solver to jaxjac.diffeqsolve."
+        )
+
+
+def _stages(
+    increment: Any, t0: jax.Array, t1: jax.Array, y: jax.Array, solver: StageSolver
+) -> jax.Array:
+    _, push = jax.linearize(lambda y: increment(t0, y), y)
+    solve = invert(lambda v: v - rodas.GAMMA * push(v), y, solver)
+    _, slope = jax.jvp(lambda t: increment(t, y), (t0,), (t1 - t0,))
+    # A forcing such as √t has no slope at the start. The error estimate then picks a short step.
+    slope = jnp.where(jnp.isfinite(slope), slope, 0)
+
+    def stage(u: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        i, t, weights, share = row
+        shift, coupling = combine(weights, u)
+        b = rodas.GAMMA * (increment(t, y + shift) + coupling + share * slope)
+        return lax.dynamic_update_index_in_dim(u, solve(b), i, 0), None
+
+    rows = (
+        np.arange(rodas.STAGES, dtype=np.uint32),
+        stage_times(rodas.TIMES, t0, t1),
+        np.stack([rodas.STATES, rodas.COUPLING], 1).astype(y.dtype),
+        rodas.SLOPES.astype(y.dtype),
+    )
+    return lax.scan(stage, jnp.zeros((rodas.STAGES, y.size), y.dtype), rows)[0]

@@ -1,0 +1,18 @@
+"""What the steps of both kinds of solver share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def combine(weights: Any, stages: jax.Array) -> jax.Array:
+    """`weights @ stages`, in the full precision of the stages."""
+    return jnp.matmul(jnp.asarray(weights, stages.dtype), stages, precision=lax.Precision.HIGHEST)
+
+
+def stage_times(fractions: Any, t0: jax.Array, t1: jax.Array) -> jax.Array:
+    """The times at these fractions of a step. Rounding must not carry one past a jump at t1."""
+    fractions = jnp.asarray(fractions, jnp.result_type(t0, t1))
+    return jnp.where(fractions == 1, t1, t0 + fractions * (t1 - t0))
