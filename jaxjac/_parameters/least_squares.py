@@ -1,0 +1,83 @@
+"""Damped least squares with a matrix of blocks.
+
+Every method solves one equation, for a matrix A that is J or its transpose:
+
+    (AᵀA + damping) x = Aᵀ b + g
+
+With A = J and g = 0, x is the answer. With A = Jᵀ and b = 0, Jᵀ x is: the smaller side for a wide J.
+Derivatives need the case b = 0 too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import direct, iterative
+from .blocks import Blocks
+
+# Sizes of the smaller side, for a Jacobian with sparse leaves.
+TINY = 128  # up to here a dense factorization is the quickest, however sparse the matrix is
+SMALL = 1024  # up to here it takes so little memory that it can stand by for the iteration
+LARGE = 4096  # beyond this it is never used
+
+
+def least_squares(matrix: Blocks, b: jax.Array, damping: jax.Array) -> jax.Array:
+    m, n = matrix.shape
+    if not m or not n:
+        return jnp.zeros(n, matrix.dtype)
+    damping = jnp.where(damping >= 0, damping, jnp.nan)
+    if m >= n or _iterates(matrix):
+        return _solve(False, matrix, damping, b, jnp.zeros(n, matrix.dtype))
+    return matrix.rmv(_solve(True, matrix, damping, None, b))
+
+
+def _iterates(matrix: Blocks) -> bool:
+    if not any("sparse" in block.kind for block in matrix.blocks):
+        return False
+    return min(matrix.shape) > (TINY if iterative.may_be_banded(matrix) else LARGE)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solve(wide: bool, matrix: Blocks, damping: jax.Array, b: Any, g: jax.Array) -> jax.Array:
+    def by_factoring() -> jax.Array:
+        side = direct.Side.of(matrix, wide)
+        x, failed = direct.cholesky(side, damping, b, g)
+        return _unless(failed, x, lambda: direct.svd(side, damping, b, g))
+
+    if not _iterates(matrix):
+        return by_factoring()
+    x, failed = iterative.conjugate_gradients(matrix, damping, b, g)
+    if min(matrix.shape) > SMALL:
+        return jnp.where(failed, jnp.nan, x)
+    return _unless(failed, x, lambda: direct.svd(direct.Side.of(matrix, False), damping, b, g))
+
+
+@_solve.defjvp
+def _solve_jvp(wide: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """By the implicit function theorem, so that no factorization or loop is differentiated."""
+    x, (matrix, damping, _, _) = _solve(wide, *primals), primals
+
+    def residual(x: jax.Array, matrix: Blocks, damping: jax.Array, b: Any, g: Any) -> jax.Array:
+        return direct.Side(matrix, wide).residual(x, damping, b, g)
+
+    change = jax.jvp(functools.partial(residual, x), primals, tangents)[1]
+    multiply = lambda x: -residual(x, matrix, damping, None, 0)
+    invert = lambda _, g: _solve(wide, matrix, damping, None, g)
+    return x, lax.custom_linear_solve(multiply, change, invert, symmetric=True)
+
+
+def _unless(failed: jax.Array, x: jax.Array, fallback: Callable[[], jax.Array]) -> jax.Array:
+    return lax.cond(_any(failed), lambda: jnp.where(failed, fallback(), x), lambda: x)
+
+
+@jax.custom_batching.custom_vmap
+def _any(flags: jax.Array) -> jax.Array:
+    """Under `vmap`, one flag for the whole batch. With one each, `cond` would run both branches."""
+    return flags.any()
+
+
+_any.def_vmap(lambda size, batched, flags: (_any(flags), False))

@@ -1,0 +1,90 @@
+"""A pullback as a flat program, and what can be told about its variables without running it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._trace import Op, Program, execute
+from .._trace.call import is_tracer
+from .._trace.convert import Converter
+
+_CALLS = "remat2", "closed_call", "eval_jaxpr", "call"  # none has a derivative rule of its own
+_KEEP_ZEROS = "broadcast_in_dim", "convert_element_type", "reshape", "copy", "pvary", "reshard"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pullback:
+    """A program from one seed to a list of gradients. The residuals are its constants."""
+
+    program: Program
+    types: Sequence[Any]
+    constants: dict[int, Any]
+
+    @staticmethod
+    def trace(function: Callable[[jax.Array], Sequence[jax.Array]], seed: jax.Array) -> "Pullback":
+        converter = Converter()
+        # A fresh closure, so that JAX can't answer from its cache with stale constants.
+        program = converter.convert(jax.make_jaxpr(lambda x: function(x))(seed))
+        return Pullback(program, converter.types, converter.constants | converter.inner_constants)
+
+    def inlined(self) -> "Pullback":
+        """With checkpoints and other plain calls written out."""
+        return dataclasses.replace(self, program=inline(self.program))
+
+    @functools.cached_property
+    def makers(self) -> dict[int, Op]:
+        return {v: op for op in self.program.walk() for v in op.outputs}
+
+    @functools.cached_property
+    def seeded(self) -> set[int]:
+        """The variables that may depend on the seed."""
+        seeded = set(self.program.inputs)
+        for op in self.program.ops:
+            if op.eqn.effects or not seeded.isdisjoint(op.inputs):
+                seeded.update(op.outputs)
+        return seeded
+
+    def is_zero(self, v: int) -> bool:
+        while v in self.makers and self.makers[v].name in _KEEP_ZEROS:
+            v = self.makers[v].inputs[0]
+        value = self.constants.get(v)
+        # Only a literal counts. A residual that happens to be zero may still be differentiated.
+        if value is None or is_tracer(value) or isinstance(value, jax.Array) or np.ndim(value):
+            return False
+        return bool(value == 0)
+
+    def evaluate(self, variables: Iterable[int], seeds: jax.Array) -> dict[int, jax.Array]:
+        """Each variable for all seeds, along a new axis that has length one if they share it."""
+        variables = sorted(set(variables))
+        program = Program.build(self.program.inputs, self.program.ops, variables)
+        run = lambda seed: execute(program, [seed], self.constants, {})
+        axes = [0 if v in self.seeded and len(seeds) != 1 else None for v in variables]
+        values = run(seeds[0]) if len(seeds) == 1 else jax.vmap(run, out_axes=axes)(seeds)
+        return {
+            v: jnp.asarray(value)[None] if axis is None else value
+            for v, value, axis in zip(variables, values, axes, strict=True)
+        }
+
+
+def inline(program: Program) -> Program:
+    """The program with each plain call replaced by its body."""
+    ops: list[Op] = []
+    names: dict[int, int] = {}
+    renamed = lambda variables: tuple(names.get(v, v) for v in variables)
+
+    def add(body: Program) -> None:
+        for op in body.ops:
+            if op.name in _CALLS:
+                names.update(zip(op.bodies[0].inputs, renamed(op.inputs), strict=True))
+                add(op.bodies[0])
+                names.update(zip(op.outputs, renamed(op.bodies[0].outputs), strict=True))
+            else:
+                ops.append(dataclasses.replace(op, inputs=renamed(op.inputs)))
+
+    add(program)
+    return Program.build(program.inputs, ops, renamed(program.outputs))
