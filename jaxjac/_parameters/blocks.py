@@ -83,6 +83,12 @@ class Blocks(eqx.Module):
     o: int = eqx.field(static=True)
     dtype: np.dtype = eqx.field(static=True)
 
+    @staticmethod
+    def of(matrix: jax.Array) -> "Blocks":
+        """A plain matrix."""
+        m, n = matrix.shape
+        return Blocks((Block(matrix[:, None], (), n),), m, 1, matrix.dtype)
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.n * self.o, sum(block.size for block in self.blocks)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from .blocks import ROOM, Block, Blocks, index_dtype
+from .blocks import ROOM, Blocks, index_dtype
 from .terms import einsum
 
 REFINEMENTS = 2
@@ -24,8 +24,7 @@ class Side(NamedTuple):
     def of(matrix: Blocks, wide: bool) -> "Side":
         if not wide and all(block.kind != "sparse" for block in matrix.blocks):
             # AᵀA needs it dense anyway, and then each product is one operation.
-            m, n = matrix.shape
-            matrix = Blocks((Block(matrix.dense()[:, None], (), n),), m, 1, matrix.dtype)
+            matrix = Blocks.of(matrix.dense())
         return Side(matrix, wide)
 
     def residual(self, x: jax.Array, damping: jax.Array, b: Any, g: Any) -> jax.Array:
