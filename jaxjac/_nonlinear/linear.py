@@ -1,18 +1,25 @@
 """The linear solvers that are put in. An adjoint's does no work until a derivative is traced."""
 
+import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import scipy.sparse
 
 from .._errors import SparsityError, warn
+from .._operators import Operator, SparseOperator
 from .._pattern import Pattern, union
 from .._solve import SparseSolver
-from .._solve.assemble import signature_of
+from .._solve.assemble import assemble, signature_of
+from .._solve.choose import choose
+from .._solve.refine import ROUNDING
 from .._solve.solver import State
+from .._space import PyTree
 
 MAX_NNZ = 2**26  # of a Hessian; a dense one of this size takes several GB to color and factor
 SMALL, GROWTH = 128**2, 16  # it gets a warning if it has so many entries, and times the Jacobian's
@@ -24,13 +31,49 @@ _OTHER_ADJOINTS = (
 
 
 class JacobianSolver(SparseSolver):
-    """For an operator with just this pattern.
+    """For the Jacobian itself, or for its damped stack.
 
-    If the equations are not in the order of the unknowns, a diagonal would join distant parts of
-    the mesh, and fill the factors.
+    No diagonal is added: if the equations are not in the order of the unknowns, it would join
+    distant parts of the mesh, and fill the factors.
     """
 
-    _shifted: ClassVar[bool] = False
+    def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> State:
+        matrix = jax.lax.stop_gradient(assemble(operator, self.sparsity, shifted=False))
+        method, is_single = self.method, jnp.finfo(matrix._dtype).bits < 64
+        if method == "auto" and is_single and _squares(matrix.pattern, method):
+            method = "superlu"  # the augmented system, as κ = 1e3 is too soon reached
+        state = SparseSolver(method=method).init(self._prepare(matrix, method), options)
+        return dataclasses.replace(state, signature=signature_of(operator))
+
+    def _prepare(self, matrix: Operator, method: str) -> Operator:
+        return matrix
+
+
+class DampedSolver(JacobianSolver):
+    """For Levenberg–Marquardt's stack of J and √λ I, inside a trust region.
+
+    If J lacks full rank, as with a free origin or scale, λ falls until the step is partly rounding
+    error. That must not end the solve: the trust region tries each step, and raises λ after a bad
+    one. So any finite step is handed on, and λ is kept from vanishing in the factors.
+    """
+
+    def _prepare(self, matrix: Operator, method: str) -> Operator:
+        values, pattern = matrix._entries(), matrix.pattern
+        rows, n = pattern.shape
+        entries, damping = jnp.split(values, [pattern.nnz - n])
+        squares = SparseOperator(jnp.pad(abs(entries) ** 2, (0, n)), pattern)
+        lengths = jnp.sqrt(squares._transpose()._apply(jnp.ones(rows, squares.values.dtype)))
+        eps = float(jnp.finfo(values.dtype).eps)
+        least = (ROUNDING * eps) ** 0.5 if _squares(pattern, method) else eps
+        damping = jnp.maximum(abs(damping), least * lengths).astype(values.dtype)
+        return SparseOperator(jnp.concatenate([entries, damping]), pattern)
+
+    def compute(
+        self, state: State, vector: PyTree, options: dict[str, Any]
+    ) -> tuple[PyTree, lx.RESULTS, dict[str, Any]]:
+        x, result, stats = super().compute(state, vector, options)
+        # Nothing tries the transposed solves of a gradient. And lineax still reports any NaN.
+        return x, result if state.transposed else lx.RESULTS.successful, stats
 
 
 class HessianSolver(SparseSolver):
@@ -76,6 +119,11 @@ class Refusal(SparseSolver):
         raise SparsityError(
             f"The derivative of the solution needs the Jacobian. {self.reason}\n{_OTHER_ADJOINTS}"
         )
+
+
+def _squares(pattern: Pattern, method: str) -> bool:
+    """Whether the method forms normal equations, which square the condition number κ."""
+    return getattr(choose(pattern, method), "squared", False)
 
 
 @functools.lru_cache(maxsize=4)

@@ -27,7 +27,7 @@ def with_forward_mode(solver: Any, sparsity: Pattern | Coloring) -> "_Reversed":
             "as many of them share an unknown. That costs as much as a dense Jacobian. Give its "
             "custom_vjp functions a custom_jvp rule instead."
         )
-    return _Reversed(solver, coloring)
+    return _Reversed(solver.rtol, solver.atol, solver.norm, solver, coloring)
 
 
 class _Reversed(optx.AbstractLeastSquaresSolver):
@@ -36,31 +36,22 @@ class _Reversed(optx.AbstractLeastSquaresSolver):
     The adjoint is outside the solver, so it still sees the user's function and its own rules.
     """
 
+    rtol: float
+    atol: float
+    norm: Callable[[PyTree], Any]
     solver: optx.AbstractLeastSquaresSolver
     coloring: Coloring = eqx.field(static=True)
 
-    @property
-    def rtol(self) -> float:  # type: ignore[override]
-        return self.solver.rtol
-
-    @property
-    def atol(self) -> float:  # type: ignore[override]
-        return self.solver.atol
-
-    @property
-    def norm(self) -> Callable[[PyTree], Any]:  # type: ignore[override]
-        return self.solver.norm
-
-    def init(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def init(self, fn: Any, *rest: Any) -> Any:
         return self.solver.init(self._forward(fn), *rest)
 
-    def step(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def step(self, fn: Any, *rest: Any) -> Any:
         return self.solver.step(self._forward(fn), *rest)
 
-    def terminate(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def terminate(self, fn: Any, *rest: Any) -> Any:
         return self.solver.terminate(fn, *rest)
 
-    def postprocess(self, fn: Any, *rest: Any) -> Any:  # type: ignore[override]
+    def postprocess(self, fn: Any, *rest: Any) -> Any:
         return self.solver.postprocess(fn, *rest)
 
     def _forward(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +61,7 @@ class _Reversed(optx.AbstractLeastSquaresSolver):
 
             def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> Any:
                 (value, aux), matrix = jacobian(*primals)
-                zeros = jax.custom_derivatives.zero_from_primal(aux, symbolic_zeros=True)
+                zeros = jax.custom_derivatives.zero_from_primal(aux)
                 return (value, aux), (matrix @ tangents[0], zeros)
 
             function = jax.custom_jvp(bound)

@@ -9,8 +9,9 @@ import lineax as lx
 import optimistix as optx
 
 from .._solve import SparseSolver
+from .linear import DampedSolver, JacobianSolver
 
-# These solve with the Jacobian, or with its damped stack. A subclass may do anything.
+# These solve with the Jacobian, or with its damped stack. Another class may solve with I - γJ.
 _UNSHIFTED = (
     optx.Newton,
     optx.Chord,
@@ -34,9 +35,14 @@ class Slot(NamedTuple):
     holders: tuple[Any, ...]  # the modules around it, outermost first
 
     @property
-    def may_shift(self) -> bool:
-        """Whether the operator may be I - γJ, as in pseudo-transient continuation."""
-        return type(self.holders[-1]) not in _UNSHIFTED
+    def kind(self) -> type[SparseSolver]:
+        """The solver that suits the operators which come here."""
+        holder = type(self.holders[-1])
+        if holder is optx.DampedNewtonDescent and any(
+            isinstance(getattr(x, "search", None), optx.ClassicalTrustRegion) for x in self.holders
+        ):
+            return DampedSolver
+        return JacobianSolver if holder in _UNSHIFTED else SparseSolver
 
 
 def is_open(slot: Slot) -> bool:

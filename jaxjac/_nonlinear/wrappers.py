@@ -99,8 +99,7 @@ def _sparsify(
             return slot.linear
         if not (residual.jacobian.has_forward_mode or is_reversible):
             raise ModeError(_NO_FORWARD_MODE)
-        kind = SparseSolver if slot.may_shift else JacobianSolver
-        return kind(residual.jacobian.sparsity, getattr(slot.linear, "method", "auto"))
+        return slot.kind(residual.jacobian.sparsity, getattr(slot.linear, "method", "auto"))
 
     def for_derivatives(slot: Slot) -> lx.AbstractLinearSolver:
         if not is_open(slot):

@@ -1,7 +1,7 @@
 """The lineax solver, and the short way to call it."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -48,7 +48,6 @@ class SparseSolver(lx.AbstractLinearSolver[State]):
 
     sparsity: Pattern | Coloring | None = eqx.field(static=True)
     method: str = eqx.field(static=True)
-    _shifted: ClassVar[bool] = True  # whether the operator may be I - γJ, for J of that pattern
 
     def __init__(self, sparsity: Any = None, method: str = "auto"):
         if not isinstance(method, str) or method not in METHODS:
@@ -63,7 +62,7 @@ class SparseSolver(lx.AbstractLinearSolver[State]):
 
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> State:
         # lineax differentiates the operator, never the state.
-        matrix = jax.lax.stop_gradient(assemble(operator, self.sparsity, self._shifted))
+        matrix = jax.lax.stop_gradient(assemble(operator, self.sparsity))
         return State(*_factor(matrix, self.method), signature_of(operator), self.method)
 
     def compute(

@@ -1,0 +1,209 @@
+"""What optimistix is handed, and what is refused. Nothing here is compiled."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import optimistix as optx
+import pytest
+import scipy.sparse
+
+import jaxjac
+from jaxjac import Pattern, SparseSolver, SparsityError, SparsityWarning
+from jaxjac._nonlinear import linear
+from jaxjac._nonlinear.slots import slots_of
+from tests.nonlinear.problems import (
+    LM,
+    NEWTON,
+    TOLERANCES,
+    chain,
+    grid_edges,
+    has_dense_matrix,
+    network,
+    reverse_square,
+    smoothing,
+)
+
+Y0, BAND = np.zeros(8), Pattern.banded(8, 1, 1)
+GMRES = lx.GMRES(rtol=1e-8, atol=1e-8)
+
+
+@pytest.fixture
+def handed(monkeypatch):
+    """Calls a wrapper, and gives the solver and the adjoint that it would run optimistix with."""
+
+    def record(fn, solver, y0, args, options, *, adjoint, **keywords):
+        return solver, adjoint
+
+    monkeypatch.setattr(optx, "root_find", record)
+    monkeypatch.setattr(optx, "least_squares", record)
+    return lambda solver, fn=chain, y0=Y0, args=1.0, call=jaxjac.root_find, **keywords: call(
+        fn, solver, y0, args, **keywords
+    )
+
+
+def hessian_init(adjoint, n, dtype=float):
+    operator = lx.IdentityLinearOperator(jax.ShapeDtypeStruct((n,), dtype))
+    return eqx.filter_eval_shape(adjoint.linear_solver.init, operator, {})
+
+
+class Subclass(optx.Newton):
+    pass
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        optx.Newton,
+        optx.Chord,
+        Subclass,
+        optx.GaussNewton,
+        optx.LevenbergMarquardt,
+        optx.IndirectLevenbergMarquardt,
+        optx.Dogleg,
+    ],
+)
+def test_defaults_are_replaced_and_choices_kept(handed, kind):
+    rebuilt = jax.tree.map(lambda x: x, kind(**TOLERANCES))  # as by passing through jit
+    solver, adjoint = handed(rebuilt)
+    assert type(solver) is kind
+    assert getattr(solver, "descent", solver).linear_solver.sparsity == BAND
+    assert adjoint.linear_solver.sparsity == BAND
+    for chosen in lx.SVD(), GMRES, lx.AutoLinearSolver(well_posed=True), SparseSolver(np.eye(8)):
+        given = kind(**TOLERANCES, linear_solver=chosen), optx.ImplicitAdjoint(chosen)
+        assert eqx.tree_equal(handed(given[0], adjoint=given[1]), given)
+
+
+def test_only_the_solvers_own_default_counts_as_one(handed):
+    for chosen in lx.QR(), lx.AutoLinearSolver(well_posed=False):
+        solver, adjoint = handed(optx.GaussNewton(**TOLERANCES, linear_solver=chosen))
+        assert solver.descent.linear_solver == chosen
+        assert adjoint.linear_solver.sparsity == BAND
+
+
+def test_a_sparse_solver_gets_the_pattern_and_lends_its_method(handed):
+    for method, for_hessian in ("iterative", "iterative"), ("tridiagonal", "auto"):
+        given = optx.Newton(**TOLERANCES, linear_solver=SparseSolver(method=method))
+        solver, adjoint = handed(optx.BestSoFarRootFinder(given))
+        for got in solver.solver.linear_solver, adjoint.linear_solver:
+            assert (got.sparsity, got.method) == (BAND, method)
+        assert handed(given, call=jaxjac.least_squares)[1].linear_solver.method == for_hessian
+
+
+def test_a_given_pattern_skips_detection(handed):
+    unknown = lambda y, p: y - y.mean()
+    for sparsity in BAND, BAND.to_scipy(), BAND.to_scipy().toarray(), jaxjac.color(BAND):
+        solver, adjoint = handed(NEWTON, unknown, sparsity=sparsity)
+        for got in solver.linear_solver, adjoint.linear_solver:
+            assert Pattern.from_matrix(got.sparsity) == BAND
+    _, adjoint = handed(optx.Newton(**TOLERANCES, linear_solver=SparseSolver(BAND)), unknown)
+    assert adjoint.linear_solver.sparsity == BAND
+    for solver in NEWTON, optx.Newton(**TOLERANCES, linear_solver=GMRES):
+        with pytest.raises(SparsityError, match="maps 8 unknowns to 8 residuals"):
+            handed(solver, sparsity=np.eye(7))
+
+
+def test_only_a_foreign_solver_gets_a_diagonal(handed):
+    reversal = lx.FunctionLinearOperator(jnp.flip, jax.ShapeDtypeStruct((8,), float))
+    for given, entries in (NEWTON, 8), (Subclass(**TOLERANCES), 16):
+        solver, _ = handed(given, lambda y, p: y[::-1] - p)
+        state = eqx.filter_eval_shape(solver.linear_solver.init, reversal, {})
+        assert state.matrix.pattern.nnz == entries
+
+
+def test_the_scalar_solve_for_the_damping_is_left_alone(handed):
+    given = optx.IndirectLevenbergMarquardt(**TOLERANCES)
+    assert handed(given)[0].descent.root_finder == given.descent.root_finder
+
+
+def test_traced_indices_warn_unless_a_pattern_is_given(handed):
+    edges, y0 = grid_edges(3), np.zeros(9)
+    call = lambda edges, **keywords: handed(NEWTON, network, y0, (edges, 1.0), **keywords)
+    with pytest.warns(SparsityWarning, match="arrive as a tracer"):
+        eqx.filter_eval_shape(call, edges)
+    pattern = jaxjac.jacobian_sparsity(network, y0, (edges, 1.0))
+    solver, _ = eqx.filter_eval_shape(call, edges, sparsity=pattern)
+    assert solver.linear_solver.sparsity.nnz == 9 + 2 * 12
+
+
+def test_solvers_that_stay_dense_warn(handed):
+    class Own(optx.AbstractRootFinder):
+        rtol = atol = norm = init = step = terminate = postprocess = None
+
+    fit = functools.partial(handed, call=jaxjac.least_squares)
+    for solver in (
+        optx.BFGS(**TOLERANCES),
+        optx.BestSoFarMinimiser(optx.DFP(**TOLERANCES)),
+        optx.LBFGS(**TOLERANCES, use_inverse=False),
+        optx.NelderMead(**TOLERANCES),
+    ):
+        with pytest.warns(SparsityWarning, match="builds a dense"):
+            assert fit(solver)[0] is solver
+    for solver in optx.LBFGS(**TOLERANCES), optx.NonlinearCG(**TOLERANCES):
+        assert fit(solver)[1].linear_solver.sparsity == BAND
+        with pytest.warns(SparsityWarning, match="makes nothing sparse"):
+            handed(solver)
+    with pytest.warns(SparsityWarning, match="no field with a lineax solver"):
+        assert not slots_of(handed(Own())[0])
+
+
+def test_a_dense_jacobian_warns_or_is_refused(handed):
+    centered = lambda y, p: y - y.mean() * p
+    with pytest.warns(SparsityWarning, match="100% full"):
+        handed(NEWTON, centered, np.zeros(512))
+    with pytest.raises(SparsityError, match="max_nnz"):
+        handed(NEWTON, centered, np.zeros(20_000))
+    # Steps that need no matrix go ahead, and only a derivative is refused.
+    _, adjoint = handed(optx.Newton(**TOLERANCES, linear_solver=GMRES), centered, np.zeros(20_000))
+    with pytest.raises(SparsityError, match=r"(?s)max_nnz.*GMRES"):
+        hessian_init(adjoint, 20_000)
+
+
+def test_a_dense_row_matters_only_to_the_hessian(handed):
+    fit = lambda n: handed(LM, lambda y, p: (y - p, y.sum()), np.zeros(n))[1]
+    small, large = fit(200), fit(10_000)
+    with pytest.warns(SparsityWarning, match="residual 200 depends on 200 unknowns"):
+        hessian_init(small, 200)
+    with pytest.raises(SparsityError, match=r"more than \d+ entries.*RecursiveCheckpointAdjoint"):
+        hessian_init(large, 10_000)
+    with pytest.raises(SparsityError, match="real and imaginary"):
+        hessian_init(small, 200, complex)
+
+
+def test_the_hessians_pattern_in_slices(monkeypatch):
+    matrix = scipy.sparse.random_array((60, 40), density=0.1, random_state=0).toarray()
+    want = Pattern.from_matrix(matrix.T @ matrix)
+    for limit, expected in (want.nnz, want), (want.nnz - 1, None):
+        monkeypatch.setattr(linear, "MAX_NNZ", limit)
+        assert linear._gram.__wrapped__(Pattern.from_matrix(matrix)) == expected
+
+
+def test_reverse_mode_only(handed):
+    fn = functools.partial(smoothing, square=reverse_square)
+    for solver, options in (LM, None), (NEWTON, {"jac": "bwd"}):
+        with pytest.raises(SparsityError, match="custom_jvp rule instead, or use GaussNewton"):
+            handed(solver, fn, options=options)
+    shared = lambda y, p: reverse_square(y) - y[0]
+    with pytest.warns(SparsityWarning, match="needs 200 passes"):
+        handed(LM, shared, np.zeros(200), options={"jac": "bwd"})
+
+
+def test_wrong_arguments():
+    with pytest.raises(TypeError, match="finds fixed points"):
+        jaxjac.root_find(chain, optx.FixedPointIteration(**TOLERANCES), Y0, 1.0)
+    with pytest.raises(TypeError, match="goes in linear_solver="):
+        jaxjac.root_find(chain, SparseSolver(), Y0, 1.0)
+    with pytest.raises(TypeError, match="optimistix adjoint"):
+        jaxjac.least_squares(chain, LM, Y0, 1.0, adjoint=SparseSolver())
+    with pytest.raises(TypeError, match="must return a pair"):
+        jaxjac.root_find(chain, NEWTON, Y0, 1.0, has_aux=True)
+
+
+@pytest.mark.once
+def test_indirect_levenberg_marquardt_in_root_find_lowers_with_no_dense_matrix():
+    solver, options = optx.IndirectLevenbergMarquardt(**TOLERANCES), {"jac": "bwd"}
+    total = lambda p: jaxjac.root_find(chain, solver, jnp.zeros(150), p, options).value.sum()
+    assert not has_dense_matrix(jax.jit(jax.grad(total)).lower(1.0), 150)
