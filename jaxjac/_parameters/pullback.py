@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._trace import Op, Program, execute
+from .._detect.linearity import linearity
+from .._space import Space
+from .._trace import Derivative, Op, Program, Side, execute
 from .._trace.call import is_tracer
 from .._trace.convert import Converter
 
@@ -31,6 +33,16 @@ class Pullback:
         # A fresh closure, so that JAX can't answer from its cache with stale constants.
         program = converter.convert(jax.make_jaxpr(lambda x: function(x))(seed))
         return Pullback(program, converter.types, converter.constants | converter.inner_constants)
+
+    def __call__(self, seed: jax.Array) -> list[jax.Array]:
+        return execute(self.program, [seed], self.constants, {})
+
+    def is_linear(self) -> bool:
+        """A custom derivative rule may not be, as when it clips the gradient."""
+        program, space = self.program, Space.of(())
+        sides = {"rev": Side(program.inputs, (), program.outputs, space, space)}
+        derivative = Derivative(program, (), (), sides, space, space, self.types, {}, False)
+        return linearity(derivative, program, "rev", self.constants).linear
 
     def inlined(self) -> "Pullback":
         """With checkpoints and other plain calls written out."""

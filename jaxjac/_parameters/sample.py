@@ -15,6 +15,7 @@ from .._space import PyTree, Space, cast, is_inexact, promote
 from .._trace import Call
 from .blocks import Block, Blocks
 from .factor import factor
+from .meshes import unravel_like, varying_like
 from .operator import SampleJacobian
 from .pullback import Pullback
 
@@ -40,12 +41,14 @@ def sample_jacobian(fun: Callable[..., PyTree]) -> Callable[..., SampleJacobian]
 
         def of_sample(sample: PyTree) -> tuple[Block, ...]:
             call = Call.of(fun, (params, eqx.combine(sample, static), *args), kwargs, 0, False)
-            inputs, y, pullback, _ = linearize(call)
+            inputs, y, pullback, _ = linearize(call, sample)
             outputs, dtype = Space.of(y), working_dtype(inputs)
             found.update(inputs=inputs, outputs=outputs)
             seeds = jnp.eye(outputs.size, dtype=outputs.dtype)
-            rows = lambda seed: pullback(outputs.unravel(seed))
-            return factor(Pullback.trace(rows, seeds.sum(0)), seeds, dtype)
+            rows = lambda seed: pullback(unravel_like(y, seed))
+            return factor(
+                Pullback.trace(rows, jnp.zeros(outputs.size, outputs.dtype)), seeds, dtype
+            )
 
         blocks = jax.vmap(of_sample)(arrays)
         inputs, outputs = found["inputs"], found["outputs"]
@@ -56,7 +59,9 @@ def sample_jacobian(fun: Callable[..., PyTree]) -> Callable[..., SampleJacobian]
     return jacobian
 
 
-def linearize(call: Call) -> tuple[Space, PyTree, Callable[[PyTree], list[jax.Array]], PyTree]:
+def linearize(
+    call: Call, sample: PyTree = None
+) -> tuple[Space, PyTree, Callable[[PyTree], list[jax.Array]], PyTree]:
     """The parameters' space, the output, its pullback to a list of leaves, and what is kept."""
     is_float = lambda x: eqx.is_array_like(x) and is_inexact(jax.typeof(x).dtype)
     x, fixed = eqx.partition(call.x, is_float)
@@ -71,7 +76,7 @@ def linearize(call: Call) -> tuple[Space, PyTree, Callable[[PyTree], list[jax.Ar
     leaves = [
         cast(x, like.dtype) for x, like in zip(jax.tree.leaves(x), inputs.leaves, strict=True)
     ]
-    y, pullback, kept = eqx.filter_vjp(function, leaves, has_aux=True)
+    y, pullback, kept = eqx.filter_vjp(function, varying_like(sample, leaves), has_aux=True)
     return inputs, y, lambda seed: pullback(seed)[0], kept
 
 

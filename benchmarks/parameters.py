@@ -1,0 +1,217 @@
+"""Parameter Jacobians, Gramians and Jacobian descent, beside plain JAX.
+
+Usage: python -m benchmarks.parameters [mlp | unfactored | tasks | columns | spline | published ...]
+
+Each time is the median of runs that take turns. Memory is a compiled program's temporary memory.
+"""
+
+import itertools
+import statistics
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+import jaxjac
+from jaxjac import aggregators
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape, fan_in=1):
+    return jnp.asarray(rng.normal(size=shape) / fan_in**0.5)
+
+
+def layers(*widths):
+    return [(normal(p, q, fan_in=p), normal(q) / 10) for p, q in itertools.pairwise(widths)]
+
+
+def forward(params, x):
+    for w, b in params[:-1]:
+        x = jnp.tanh(x @ w + b)
+    return x @ params[-1][0] + params[-1][1]
+
+
+def classifier(model):
+    return lambda params, sample: -jax.nn.log_softmax(model(params, sample[0]))[sample[1]]
+
+
+def labeled(*shape):
+    return normal(*shape), jnp.asarray(rng.integers(10, size=shape[0]))
+
+
+def compare(title, candidates, *args, rounds=9, agree=True):
+    """Print and return each candidate's seconds and bytes. The first is the reference."""
+    programs = {name: jax.jit(f).lower(*args).compile() for name, f in candidates.items()}
+    want, *others = (ravel_pytree(program(*args))[0] for program in programs.values())
+    for got in others if agree else ():
+        assert abs(got - want).max() <= jnp.finfo(want.dtype).eps ** 0.5 * abs(want).max()
+    samples = {name: [] for name in programs}
+    for _, (name, program) in itertools.product(range(rounds), programs.items()):
+        start = time.perf_counter()
+        jax.block_until_ready(program(*args))
+        samples[name].append(time.perf_counter() - start)
+    seconds = [statistics.median(times) for times in samples.values()]
+    memory = [program.memory_analysis().temp_size_in_bytes for program in programs.values()]
+    print(title)
+    for name, taken, size in zip(programs, seconds, memory, strict=True):
+        print(f"  {name:28} {taken * 1e3:9.2f} ms {size / 1e6:9.2f} MB")
+    return seconds, memory
+
+
+def gramians(loss):
+    losses = jax.vmap(loss, (None, 0))
+
+    def rows(params, batch):
+        leaves = jax.tree.leaves(jax.vmap(jax.grad(loss), (None, 0))(params, batch))
+        return [leaf.reshape(len(leaf), -1) for leaf in leaves]
+
+    def concatenated(params, batch):
+        matrix = jnp.concatenate(rows(params, batch), axis=1)
+        return matrix @ matrix.T
+
+    return {
+        "concatenation": concatenated,
+        "vmap(grad), leaf by leaf": lambda *args: sum(x @ x.T for x in rows(*args)),
+        "sample_jacobian().gram()": lambda *args: jaxjac.sample_jacobian(loss)(*args).gram(),
+        "gramian(vmap(loss))": jaxjac.gramian(losses),
+    }
+
+
+def mlp():
+    loss, params, batch = classifier(forward), layers(784, 800, 800, 800, 10), labeled(64, 784)
+    title = "Gramian of an MLP 784-800-800-800-10, batch 64"
+    seconds, memory = compare(title, gramians(loss), params, batch, rounds=5)
+    print(f"  gram(): {seconds[1] / seconds[2]:.0f} times faster than leaf by leaf, ", end="")
+    print(f"with {memory[2] / memory[0]:.2%} of concatenation's memory")
+
+    losses, upgrad = jax.vmap(loss, (None, 0)), aggregators.UPGrad()
+    jacobian = jaxjac.sample_jacobian(loss)
+    updates = {
+        "plain gradient": jax.grad(lambda *args: losses(*args).mean()),
+        "aggregated_grad": jaxjac.aggregated_grad(losses, upgrad),
+        "jac_to_grad": lambda *args: jaxjac.jac_to_grad(jacobian(*args), upgrad),
+    }
+    seconds, _ = compare("UPGrad on its 64 losses", updates, params, batch, rounds=31, agree=False)
+    print(f"  {max(seconds[1:]) / seconds[0]:.1f} times a plain gradient at most")
+
+
+def unfactored():
+    def convolutional(kernels, x):
+        for kernel in kernels:
+            x = jnp.tanh(lax.conv(x[None], kernel, (1, 1), "SAME")[0])
+        return x.mean((1, 2))
+
+    def gated(gates, x):
+        for gate in gates:
+            x = jnp.tanh((gate * x).sum(1))
+        return x[:10]
+
+    def recurrent(params, xs):
+        for hidden, entry in params:
+            step = lambda h, x, u=hidden, w=entry: (jnp.tanh(h @ u + x @ w),) * 2
+            last, xs = lax.scan(step, jnp.zeros(len(hidden)), xs)
+        return last[:10]
+
+    widths = itertools.pairwise([3, 64, 64, 64, 64, 10])
+    cases = {
+        "five 3 × 3 convolutions of 64 channels on 8 × 8 images": (
+            convolutional,
+            [normal(q, p, 3, 3, fan_in=9 * p) for p, q in widths],
+            (3, 8, 8),
+        ),
+        "three scanned RNNs of width 128, 8 steps": (
+            recurrent,
+            [tuple(normal(2, 128, 128, fan_in=256)) for _ in range(3)],
+            (8, 128),
+        ),
+        "100 leaves of 48 × 48, used elementwise": (
+            gated,
+            list(normal(100, 48, 48, fan_in=48)),
+            (48,),
+        ),
+    }
+    for name, (model, params, shape) in cases.items():
+        title, loss = f"Gramian of {name}, batch 64", classifier(model)
+        seconds, memory = compare(title, gramians(loss), params, labeled(64, *shape))
+        print(f"  gram(): {seconds[2] / seconds[0]:.0%} of concatenation's time, ", end="")
+        print(f"and {memory[2] / memory[0]:.0%} of its memory")
+
+
+def tasks():
+    def losses(params, x, y):
+        features = jnp.tanh(forward(params["trunk"], x))
+        errors = (forward(head, features) - y for head in params["heads"])
+        return jnp.stack([optax.l2_loss(error).mean() for error in errors])
+
+    def by_jacrev(*args):
+        leaves = jax.tree.leaves(jax.jacrev(losses)(*args))
+        weights = upgrad(sum(x.reshape(3, -1) @ x.reshape(3, -1).T for x in leaves))
+        return [jnp.tensordot(weights, x, 1) for x in leaves]
+
+    upgrad = aggregators.UPGrad()
+    params = {"trunk": layers(784, 800, 800), "heads": [layers(800, 10) for _ in range(3)]}
+    candidates = {"jacrev": by_jacrev, "aggregated_grad": jaxjac.aggregated_grad(losses, upgrad)}
+    title = "UPGrad on three tasks over a trunk 784-800-800, batch 64"
+    compare(title, candidates, params, normal(64, 784), normal(64, 10), rounds=21)
+
+
+def columns():
+    model = lambda params, x: forward(params, x)[0]
+
+    def select(params, x, indices):
+        return jax.vmap(lambda x: ravel_pytree(jax.grad(model)(params, x))[0])(x)[:, indices]
+
+    def chosen(params, x, indices):
+        return jaxjac.sample_jacobian(model)(params, x).columns(indices)
+
+    with jax.enable_x64():
+        params = layers(1, 37, 37, 37, 1)
+        size = ravel_pytree(params)[0].size
+        title = f"150 of the {size} columns of an MLP on 1,000 points, float64"
+        args = params, normal(1000, 1), jnp.asarray(rng.choice(size, 150, replace=False))
+        seconds, _ = compare(
+            title, {"build all, select": select, "columns": chosen}, *args, rounds=31
+        )
+    print(f"  {seconds[0] / seconds[1]:.1f} times faster")
+
+
+def spline():
+    def model(c, x):
+        cell, t = jnp.divmod(x * len(c), 1)
+        values = [(1 - t) ** 3, 3 * t**3 - 6 * t**2 + 4, 3 * (t + t**2 - t**3) + 1, t**3]
+        return jnp.stack(values) @ c[(cell.astype(int) + jnp.arange(4)) % len(c)] / 6
+
+    def by_svd(c, x, b):
+        return jnp.linalg.lstsq(jax.jacfwd(jax.vmap(model, (None, 0)))(c, x), b)[0]
+
+    with jax.enable_x64():
+        x = jnp.asarray((np.arange(8192) + rng.uniform(size=8192)) / 8192)
+        candidates = {
+            "jacfwd and SVD": by_svd,
+            "lstsq": lambda c, x, b: jaxjac.sample_jacobian(model)(c, x).lstsq(b),
+        }
+        title = "Least squares with 2,048 periodic cubic splines on 8,192 points, float64"
+        seconds, _ = compare(title, candidates, normal(2048), x, normal(8192), rounds=3)
+    print(f"  {seconds[0] / seconds[1]:.0f} times faster")
+
+
+def published():
+    print("The update for J = [[-4, 1, 1], [6, 1, 1]]")
+    options = {"CAGrad": [0.5], "Constant": [[1, 2]]}
+    for name in aggregators.__all__:
+        aggregator = getattr(aggregators, name)(*options.get(name, ()))
+        update = jaxjac.jac_to_grad(jnp.array([[-4.0, 1, 1], [6, 1, 1]]), aggregator)
+        print(f"  {name:12}", *(f"{x:7.4f}" for x in update))
+
+
+PARTS = {part.__name__: part for part in (mlp, unfactored, tasks, columns, spline, published)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()

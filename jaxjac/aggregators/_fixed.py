@@ -1,0 +1,40 @@
+"""Weights that don't depend on the gradients. Under `jit` the Gramian is then never computed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._errors import SparsityError
+from ._base import Aggregator
+
+
+class Mean(Aggregator):
+    """The gradient of the mean loss."""
+
+    def _weigh(self, gramian: jax.Array, key: jax.Array | None) -> jax.Array:
+        return jnp.ones(len(gramian), gramian.dtype) / len(gramian)
+
+
+class Sum(Aggregator):
+    """The gradient of the total loss."""
+
+    def _weigh(self, gramian: jax.Array, key: jax.Array | None) -> jax.Array:
+        return jnp.ones(len(gramian), gramian.dtype)
+
+
+class Constant(Aggregator):
+    """The gradient of a weighted sum, with one of `weights` for each loss."""
+
+    weights: jax.Array
+
+    def __init__(self, weights: Any):
+        self.weights = jnp.asarray(weights)
+
+    def _weigh(self, gramian: jax.Array, key: jax.Array | None) -> jax.Array:
+        if self.weights.shape != (len(gramian),):
+            raise SparsityError(
+                f"Constant has weights of shape {self.weights.shape}, but there are "
+                f"{len(gramian)} losses. Give it a vector with one weight for each."
+            )
+        return self.weights.astype(gramian.dtype)
