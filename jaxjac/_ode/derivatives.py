@@ -1,14 +1,23 @@
-"""Control over which parts of a step are differentiated."""
+"""Control over how the parts of a step are differentiated.
 
-from collections.abc import Callable
+A rejected step gets a cotangent of zero, but that times its NaN would be NaN for every parameter.
+So a result that is not finite has a derivative of zero here, which no arithmetic can spoil.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from .._space import PyTree
+
+# From a value, its operands and their tangents (None for zero), to its own tangent.
+Rule = Callable[[jax.Array, PyTree, PyTree], jax.Array]
 
 
 def constant(tree: PyTree) -> PyTree:
@@ -22,26 +31,63 @@ def undifferentiated(function: Callable[[], PyTree]) -> PyTree:
     return constant(eqx.filter_closure_convert(function))()
 
 
-def guarded(step: Callable[[], jax.Array]) -> jax.Array:
-    """`step()`, with a derivative of zero unless all of it is finite.
+def guarded(function: Callable[[], jax.Array]) -> jax.Array:
+    """`function()`, with its own derivative if it is finite."""
+    return _guarded(eqx.filter_closure_convert(function))
 
-    A rejected step gets a cotangent of zero, but that times its NaN would be NaN for everything
-    that it closes over.
+
+def implied(value: jax.Array, operands: PyTree, rule: Rule) -> jax.Array:
+    """A `value` that was found elsewhere, with the derivative that `rule` gives it if it is finite.
+
+    This is a primitive, as JAX 0.10 drops a `custom_jvp` from a scan that it linearizes. Second
+    derivatives would then take the value for a constant. `rule` must close over no tracer.
     """
-    return _guarded(eqx.filter_closure_convert(step))
+    arrays, static = eqx.partition(operands, eqx.is_array)
+    leaves, treedef = jax.tree.flatten(arrays)
+
+    def flat_rule(value: jax.Array, leaves: list[Any], tangents: list[Any]) -> jax.Array:
+        operands = eqx.combine(treedef.unflatten(leaves), static)
+        return _if_finite(value, lambda x: rule(value, operands, x), treedef.unflatten(tangents))
+
+    return _implied.bind(value, *leaves, rule=flat_rule)
+
+
+def _if_finite(value: jax.Array, push: Callable[[PyTree], jax.Array], tangent: PyTree) -> jax.Array:
+    """Both ends are masked, as the transpose runs the other way."""
+    finite = jnp.isfinite(value).all()
+    mask = lambda x: jnp.where(finite, x, jnp.zeros_like(x))
+    return mask(push(jax.tree.map(mask, tangent)))
 
 
 @eqx.filter_custom_jvp
-def _guarded(step: Callable[[], jax.Array]) -> jax.Array:
-    return step()
+def _guarded(function: Callable[[], jax.Array]) -> jax.Array:
+    return function()
 
 
 @_guarded.def_jvp
 def _guarded_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (step,), (tangent,) = primals, tangents
-    is_moving = jax.tree.map(lambda x: x is not None, tangent, is_leaf=lambda x: x is None)
-    moving, fixed = eqx.partition(step, is_moving, is_leaf=lambda x: x is None)
+    (function,), (tangent,), is_none = primals, tangents, lambda x: x is None
+    is_fixed = jax.tree.map(is_none, tangent, is_leaf=is_none)
+    fixed, moving = eqx.partition(function, is_fixed, is_leaf=is_none)
     value, push = jax.linearize(lambda moving: eqx.combine(moving, fixed)(), moving)
-    finite = jnp.isfinite(value).all()
-    mask = lambda x: jnp.where(finite, x, jnp.zeros_like(x))
-    return value, mask(push(jax.tree.map(mask, tangent)))
+    return value, _if_finite(value, push, tangent)
+
+
+def _implied_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Rule) -> tuple[Any, Any]:
+    value = _implied.bind(*primals, rule=rule)
+    moving = [None if isinstance(x, ad.Zero) else x for x in tangents[1:]]
+    return value, rule(value, list(primals[1:]), moving)
+
+
+def _implied_batch(args: Sequence[Any], axes: Sequence[Any], *, rule: Rule) -> tuple[Any, int]:
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    value, others = batching.bdim_at_front(args[0], axes[0], size), list(axes[1:])
+    return _implied.bind(value, *args[1:], rule=jax.vmap(rule, (0, others, others))), 0
+
+
+_implied = Primitive("jaxjac_implied")
+_implied.def_impl(lambda value, *_, rule: value)
+_implied.def_abstract_eval(lambda value, *_, rule: value)
+mlir.register_lowering(_implied, lambda context, value, *_, rule: [value])
+ad.primitive_jvps[_implied] = _implied_jvp
+batching.primitive_batchers[_implied] = _implied_batch

@@ -6,6 +6,7 @@ The stages that it found are then put back into the equations of its tableau, an
 the implicit function theorem.
 """
 
+import functools
 from typing import Any
 
 import diffrax
@@ -20,15 +21,17 @@ from jax import lax
 from .._pattern import Pattern
 from .._solve import SparseSolver
 from .._space import PyTree
-from .derivatives import guarded, undifferentiated
+from .derivatives import implied, undifferentiated
 from .flat import Flat
 from .linear import StageSolver, invert
 from .sparsity import Sparsity, detect
-from .stages import combine, stage_times
+from .stages import as_times, combine, stage_times
 from .tableau import Tableau
 
 
-class SparseImplicit(diffrax.AbstractWrappedSolver):
+class SparseImplicit(
+    diffrax.AbstractWrappedSolver, diffrax.AbstractImplicitSolver, diffrax.AbstractAdaptiveSolver
+):
     """`solver` with sparse linear algebra. It must be one that `Tableau.of` can read.
 
     Attributes:
@@ -49,6 +52,7 @@ class SparseImplicit(diffrax.AbstractWrappedSolver):
     term_structure = property(lambda self: self.solver.term_structure)  # type: ignore[assignment]
     interpolation_cls = property(lambda self: self.solver.interpolation_cls)  # type: ignore[assignment]
     root_finder = property(lambda self: self.solver.root_finder)
+    root_find_max_steps = property(lambda self: self.solver.root_find_max_steps)
     scan_kind = property(lambda self: self.solver.scan_kind)
 
     def order(self, terms: PyTree) -> int | None:
@@ -76,7 +80,7 @@ class SparseImplicit(diffrax.AbstractWrappedSolver):
         solver_state: PyTree,
         made_jump: Any,
     ) -> tuple[PyTree, PyTree, dict[str, PyTree], PyTree, RESULTS]:
-        tableau, flat = Tableau.of(self.solver), Flat.of(y0)
+        tableau, flat, (t0, t1) = Tableau.of(self.solver), Flat.of(y0), as_times(t0, t1)
         parts = tableau.split(terms)
         solver, for_derivative = self._with_linear_solver(parts[tableau.implicit], t0, y0, args)
         inner = self._in_state_space(terms)
@@ -89,13 +93,16 @@ class SparseImplicit(diffrax.AbstractWrappedSolver):
         result = RESULTS.where(finite | (result != RESULTS.successful), result, RESULTS.nonfinite)
         solved, y = result == RESULTS.successful, flat.ravel(y0)
 
-        def stages() -> jax.Array:
-            increments = [flat.increment(part, t0, t1, args) for part in parts]
-            known = jnp.where(solved, found, jnp.nan)
-            return _differentiable(known, tableau, increments, t0, t1, y, for_derivative)
-
+        increments = [
+            eqx.filter_closure_convert(flat.increment(part, t0, t1, args), t0, y) for part in parts
+        ]
+        k = implied(
+            jnp.where(solved, found, jnp.nan),
+            (increments, t0, t1, y, for_derivative),
+            functools.partial(_tangents, tableau),
+        )
         # Under vmap the dense output of a rejected step is evaluated too, and differentiated in t.
-        k = jnp.where(solved, guarded(stages), 0)
+        k = jnp.where(solved, k, 0)
         y1 = y + combine(tableau.solution, k)
         by_term = map(jax.vmap(flat.unravel), jnp.split(k, len(parts)))
         dense = tableau.write_stages({"y0": y0, "y1": flat.unravel(y1)}, list(by_term))
@@ -159,42 +166,33 @@ class _ByIncrements(diffrax.AbstractTerm):
         return True
 
 
-def _differentiable(
-    known: jax.Array,
-    tableau: Tableau,
-    increments: list[Any],
-    t0: jax.Array,
-    t1: jax.Array,
-    y: jax.Array,
-    solver: lx.AbstractLinearSolver,
-) -> jax.Array:
-    """The `known` stages, term after term, with the derivatives that their equations give them."""
-    count, implicit = len(tableau.diagonal), tableau.implicit
-    keep = lambda _, root: root
+def _tangents(tableau: Tableau, k: jax.Array, operands: PyTree, moving: PyTree) -> jax.Array:
+    """The tangents of the stages `k`, one after another, from their equations."""
+    count, implicit, solver = len(tableau.diagonal), tableau.implicit, operands[-1]
 
-    def stage(k: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        i, times, weights, diagonal, roots = row
-        start = y + combine(weights, k)
-        own = lax.custom_root(
-            lambda x: x - increments[implicit](times[implicit], start + diagonal * x),
-            roots[implicit],
-            keep,
-            lambda multiply, b: invert(multiply, b, solver)(b),
-        )
-        for j, increment in enumerate(increments):
-            if j == implicit:
-                new = own
-            else:
-                value = increment(times[j], start + diagonal * own)
-                new = lax.custom_root(lambda x, value=value: x - value, roots[j], keep, keep)
-            k = lax.dynamic_update_index_in_dim(k, new, j * count + i, 0)
-        return k, None
+    def stage(dk: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        i, fractions, weights, diagonal = row
+        shift, d_shift = combine(weights, k) + diagonal * k[implicit * count + i], combine(weights, dk)
+
+        def increment(j: int, operands: PyTree, shift: jax.Array) -> jax.Array:
+            increments, t0, t1, y, _ = operands
+            return increments[j](stage_times(fractions[j], t0, t1), y + shift)
+
+        def push(j: int, d_shift: jax.Array) -> jax.Array:
+            function = functools.partial(increment, j)
+            return eqx.filter_jvp(function, (operands, shift), (moving, d_shift))[1]
+
+        _, jacobian = jax.linearize(functools.partial(increment, implicit, operands), shift)
+        own = invert(lambda v: v - diagonal * jacobian(v), shift, solver)(push(implicit, d_shift))
+        for j in range(len(fractions)):
+            new = own if j == implicit else push(j, d_shift + diagonal * own)
+            dk = lax.dynamic_update_index_in_dim(dk, new, j * count + i, 0)
+        return dk, None
 
     rows = (
         np.arange(count, dtype=np.uint32),
-        stage_times(tableau.times, t0, t1),
-        tableau.weights.astype(y.dtype),
-        tableau.diagonal.astype(y.dtype),
-        known.reshape(len(increments), count, y.size).swapaxes(0, 1),
+        jnp.asarray(tableau.times),
+        tableau.weights.astype(k.dtype),
+        tableau.diagonal.astype(k.dtype),
     )
-    return lax.scan(stage, jnp.zeros_like(known), rows)[0]
+    return lax.scan(stage, jnp.zeros_like(k), rows)[0]

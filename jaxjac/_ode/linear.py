@@ -1,6 +1,7 @@
 """Solves with the stage matrix I - γhJ."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import lineax as lx
 from jax import lax
 
 from .._band import is_narrow
+from .._operators import Operator
 from .._pattern import Pattern
 from .._solve.choose import choose
 from .._solve.method import SquareMethod
@@ -47,13 +49,12 @@ class StageSolver(lx.AbstractLinearSolver[Factored]):
             sparsity=self.sparsity.pattern,
             check=self.sparsity.given,
         )(jnp.zeros(flat.real.size, flat.dtype))
-        matrix = lax.stop_gradient(matrix)
-        return Factored(self._method.factor(matrix), jnp.isfinite(matrix._storage()[0]).all(), flat)
+        return Factored(*_factor(lax.stop_gradient(matrix), self._method), flat)
 
     def compute(
         self, state: Factored, vector: PyTree, options: dict[str, Any]
     ) -> tuple[PyTree, lx.RESULTS, dict[str, Any]]:
-        x = self._method.substitute(state.factors, state.flat.ravel(vector), state.transposed)
+        x = _substitute(state.factors, state.flat.ravel(vector), self._method, state.transposed)
         result = lx.RESULTS.where(state.finite, lx.RESULTS.successful, lx.RESULTS.singular)
         return state.flat.unravel(x), result, {}
 
@@ -98,3 +99,14 @@ def invert(multiply: Linear, like: jax.Array, solver: lx.AbstractLinearSolver) -
         solve=lambda _, b: solve(state, {}, b),
         transpose_solve=lambda _, b: solve(*solver.transpose(state, {}), b),
     )
+
+
+# diffrax traces a step several times, and jit lets those traces share these.
+@functools.partial(jax.jit, static_argnums=1)
+def _factor(matrix: Operator, method: SquareMethod) -> tuple[PyTree, jax.Array]:
+    return method.factor(matrix), jnp.isfinite(matrix._storage()[0]).all()
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _substitute(factors: PyTree, b: jax.Array, method: SquareMethod, transposed: bool) -> jax.Array:
+    return method.substitute(factors, b, transposed)

@@ -17,7 +17,7 @@ from .derivatives import guarded
 from .flat import Flat
 from .linear import StageSolver, invert
 from .sparsity import Sparsity, detect
-from .stages import combine, stage_times
+from .stages import as_times, combine, stage_times
 
 
 class Rosenbrock(diffrax.AbstractAdaptiveSolver):
@@ -62,7 +62,7 @@ class Rosenbrock(diffrax.AbstractAdaptiveSolver):
         made_jump: Any,
     ) -> tuple[PyTree, PyTree, dict[str, PyTree], None, RESULTS]:
         require_ode(terms)
-        t0, t1 = (jnp.asarray(t, jnp.result_type(t0, t1, float)) for t in (t0, t1))
+        t0, t1 = as_times(t0, t1)
         sparsity = self._sparsity or detect(terms, t0, y0, args)
         sparsity.require_fit(y0)
         flat = Flat.of(y0)
@@ -71,7 +71,7 @@ class Rosenbrock(diffrax.AbstractAdaptiveSolver):
         u = guarded(lambda: _stages(increment(), t0, t1, y, solver))
 
         y1 = y + combine(rodas.SOLUTION, u)
-        finite = jnp.isfinite(u).all() & jnp.isfinite(y1).all()
+        finite = (jnp.isfinite(y1) & jnp.isfinite(u[8])).all()  # y1 holds all other stages
         error = jnp.where(finite, lax.stop_gradient(jnp.maximum(abs(u[7]), abs(u[8]))), jnp.inf)
         # Under vmap the dense output of a rejected step is evaluated too, and differentiated in t.
         dense = {
@@ -111,15 +111,13 @@ def _stages(
     slope = jnp.where(jnp.isfinite(slope), slope, 0)
 
     def stage(u: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        i, t, weights, share = row
-        shift, coupling = combine(weights, u)
-        b = rodas.GAMMA * (increment(t, y + shift) + coupling + share * slope)
-        return lax.dynamic_update_index_in_dim(u, solve(b), i, 0), None
+        i, t, state, coupling, share = row
+        b = increment(t, y + combine(state, u)) + combine(coupling, u) + share * slope
+        return lax.dynamic_update_index_in_dim(u, solve(rodas.GAMMA * b), i, 0), None
 
     rows = (
         np.arange(rodas.STAGES, dtype=np.uint32),
         stage_times(rodas.TIMES, t0, t1),
-        np.stack([rodas.STATES, rodas.COUPLING], 1).astype(y.dtype),
-        rodas.SLOPES.astype(y.dtype),
+        *(table.astype(y.dtype) for table in (rodas.STATES, rodas.COUPLING, rodas.SLOPES)),
     )
     return lax.scan(stage, jnp.zeros((rodas.STAGES, y.size), y.dtype), rows)[0]

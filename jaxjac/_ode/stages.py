@@ -7,6 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 
+def as_times(t0: Any, t1: Any) -> tuple[jax.Array, jax.Array]:
+    """Arrays of one floating-point type. A step that is taken by hand may get Python numbers."""
+    dtype = jnp.result_type(t0, t1, float)
+    return jnp.asarray(t0, dtype), jnp.asarray(t1, dtype)
+
+
 def combine(weights: Any, stages: jax.Array) -> jax.Array:
     """`weights @ stages`, in the full precision of the stages."""
     return jnp.matmul(jnp.asarray(weights, stages.dtype), stages, precision=lax.Precision.HIGHEST)
@@ -14,5 +20,5 @@ def combine(weights: Any, stages: jax.Array) -> jax.Array:
 
 def stage_times(fractions: Any, t0: jax.Array, t1: jax.Array) -> jax.Array:
     """The times at these fractions of a step. Rounding must not carry one past a jump at t1."""
-    fractions = jnp.asarray(fractions, jnp.result_type(t0, t1))
+    fractions = jnp.asarray(fractions, t0.dtype)
     return jnp.where(fractions == 1, t1, t0 + fractions * (t1 - t0))

@@ -5,7 +5,8 @@ on. Row swaps can't carry an entry beyond it, and the row that enters it fits it
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from .._compat import COMPILES_SMALL_LOOPS
 from .._operators import Operator
 from .method import SquareMethod, apply_linear
+
+BY_SCALARS = 9  # up to this many diagonals, a CPU substitutes faster with scalars than with vectors
 
 
 class Factors(NamedTuple):
@@ -36,22 +39,21 @@ class Banded(SquareMethod):
         return factor(rows, self.lower)
 
     def substitute(self, factors: Factors, b: jax.Array, transposed: bool) -> jax.Array:
-        return apply_linear(functools.partial(substitute, factors), b, transposed)
+        def by_vectors(factors: Factors, b: jax.Array) -> jax.Array:
+            return apply_linear(functools.partial(substitute, factors), b, transposed)
+
+        if self.lower + self.upper >= BY_SCALARS or not (COMPILES_SMALL_LOOPS or _can_mark()):
+            return by_vectors(factors, b)
+        by_scalars = _as_one_kernel(functools.partial(_by_scalars, transposed=transposed))
+        return lax.platform_dependent(factors, b, cpu=by_scalars, default=by_vectors)
 
 
 def factor(rows: jax.Array, lower: int) -> Factors:
     """Factor the matrix whose entry (i, j) is `rows[i, lower + j - i]`."""
     eliminate = functools.partial(_eliminate, lower=lower)
-    if COMPILES_SMALL_LOOPS or jax.device_count() > 1:
+    if not _can_mark():
         return eliminate(rows)
-
-    # Earlier versions run this loop an operation at a time, 15 times slower on a narrow band,
-    # unless the call bears the mark that XLA gives to loops it compiles as one kernel. Such a
-    # kernel can't hold the collectives of a sharded matrix, nor a large sum.
-    def as_one_kernel(rows: jax.Array) -> Factors:
-        return set_xla_metadata(eliminate(rows), xla_cpu_small_call="true", inlineable="false")
-
-    return lax.platform_dependent(rows, cpu=as_one_kernel, default=eliminate)
+    return lax.platform_dependent(rows, cpu=_as_one_kernel(eliminate), default=eliminate)
 
 
 def substitute(factors: Factors, b: jax.Array) -> jax.Array:
@@ -71,6 +73,55 @@ def substitute(factors: Factors, b: jax.Array) -> jax.Array:
     b = jnp.pad(b, (0, lower))
     _, y = lax.scan(down, b[:lower], (factors.swaps, factors.multipliers, b[lower:]))
     return lax.scan(up, jnp.zeros(width - 1, b.dtype), (factors.rows, y), reverse=True)[1]
+
+
+@functools.partial(jax.jit, static_argnames="transposed")
+def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> jax.Array:
+    """`substitute`, with a carry that stays in registers. Each row waits for the one before."""
+    lower, width = factors.multipliers.shape[1], factors.rows.shape[1]
+    scan = functools.partial(lax.scan, unroll=1 if COMPILES_SMALL_LOOPS else 4)
+
+    def down(pending: list[jax.Array], step: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
+        swap, multipliers, entering = step
+        first, *others = *pending, entering
+        y, rest = first, []
+        for i, other in enumerate(others, 1):
+            y = lax.select(swap == i, other, y)
+            rest.append(lax.select(swap == i, first, other))
+        return [other - multipliers[i] * y for i, other in enumerate(rest)], y
+
+    def up(known: list[jax.Array], step: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
+        row, y = step
+        for i in range(width - 1, 0, -1):  # the newest unknown last
+            y -= row[i] * known[i - 1]
+        x = y / row[0]
+        return [x, *known][:-1], x
+
+    def solve(b: jax.Array) -> jax.Array:
+        b = jnp.pad(b, (0, lower))
+        _, y = scan(down, [*b[:lower]], (factors.swaps, factors.multipliers, b[lower:]))
+        zeros = [jnp.zeros_like(b, shape=())] * (width - 1)
+        return scan(up, zeros, (factors.rows, y), reverse=True)[1]
+
+    return apply_linear(solve, b, transposed)
+
+
+def _can_mark() -> bool:
+    """Whether `_as_one_kernel` applies. A kernel can't hold the collectives of a sharded matrix."""
+    return not COMPILES_SMALL_LOOPS and jax.device_count() == 1
+
+
+def _as_one_kernel(jitted: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a call the mark that XLA gives to the loops it compiles as one kernel.
+
+    Without it, versions before 0.12 run a loop an operation at a time, 15 times slower on a narrow
+    band. Such a kernel can't hold a large sum.
+    """
+    if not _can_mark():
+        return jitted
+    return lambda *args: set_xla_metadata(
+        jitted(*args), xla_cpu_small_call="true", inlineable="false"
+    )
 
 
 @functools.partial(jax.jit, static_argnames="lower")

@@ -44,7 +44,7 @@ class Reordered(SquareMethod):
         self.lower, self.upper = placement.widths
         self.inner = band_method(self.lower, self.upper)
         self.description = f"{self.inner.description} after {how}"
-        nnz = rows.size - signs.size
+        nnz, self.has_links = rows.size - signs.size, signs.size > 0
         self.sources = np.full((self.lower + self.upper + 1, size), nnz, np.int32)
         self.sources[self.lower + columns - rows, rows] = np.concatenate(
             [np.arange(nnz), nnz + 1 + (signs < 0)]
@@ -52,7 +52,7 @@ class Reordered(SquareMethod):
 
     def factor(self, matrix: Operator) -> PyTree:
         values = matrix._entries()
-        link = norm(values).astype(values.dtype)
+        link = norm(values).astype(values.dtype) if self.has_links else 0
         grid = arrange(values, self.sources, link, -link)
         band = Band(grid, range(-self.lower, self.upper + 1), grid.shape[1])
         return self.inner.factor(GridOperator(band))
