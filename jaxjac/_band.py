@@ -53,6 +53,9 @@ class Band(NamedTuple):
             return take(self.grid, slots, pattern.rows)
         a, b, head, tail = _corners(pattern)
         rows = self.select(pattern.diagonals).grid.T
+        first = head[0] if head.size else a * rows.shape[1]
+        if b * rows.shape[1] + tail.max(initial=-1) + 1 - first == pattern.nnz:  # no gaps between
+            return rows.ravel()[first : first + pattern.nnz]
         parts = take(rows[:a].ravel(), head), rows[a:b].ravel(), take(rows[b:].ravel(), tail)
         return jnp.concatenate(parts)
 

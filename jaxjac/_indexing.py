@@ -28,6 +28,11 @@ def put(array: jax.Array, values: jax.Array, *indices: Any) -> jax.Array:
     return _scatter(lax.scatter, array, values, indices, unique_indices=True)
 
 
+def add_at(array: jax.Array, values: jax.Array, indices: np.ndarray) -> jax.Array:
+    """`array.at[indices].add(values)`."""
+    return _scatter(lax.scatter_add, array, values, (indices,))
+
+
 def sum_rows(values: jax.Array, rows: np.ndarray, count: int) -> jax.Array:
     """The sum of the `values` in each of `count` rows; `rows` is sorted."""
     zeros = jnp.zeros(count, values.dtype)

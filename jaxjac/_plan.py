@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ._carry import Recorder
 from ._color import Coloring, color, lower_bound
 from ._color.coloring import from_colors
 from ._detect import Detection, Findings, Symmetry, detect, hessian_symmetry, messages
@@ -94,10 +95,10 @@ def make_plan(call: Call, options: Options) -> tuple[Traced, Plan]:
     # Only reverse mode differentiates from complex to real.
     only_reverse = inputs.dtype.kind == "c" and outputs.dtype.kind != "c"
     signature = Signature.of(inputs, outputs, options.mode == "rev" or only_reverse)
-    pinned = detection if detection and detection.pins else None
+    needed = detection if detection and (detection.pins or detection.recipe) else None
     linear = findings.linearity.linear
     return traced, Plan(
-        coloring, pinned, linear, signature, options.format, options.chunk_size, options.check
+        coloring, needed, linear, signature, options.format, options.chunk_size, options.check
     )
 
 
@@ -118,7 +119,7 @@ def _trace(call: Call, options: Options) -> tuple[Traced, Findings]:
 
 def _find_pattern(findings: Findings, options: Options) -> tuple[Pattern, Detection | None]:
     if options.sparsity is None:
-        detection = detect(findings, options.max_nnz, findings.is_traced)
+        detection = detect(findings, options.max_nnz, findings.is_traced, follow=Recorder)
         messages.warn_about(messages.locate(detection.notes, findings.program))
         return detection.pattern, detection
     pattern = Pattern.from_matrix(options.sparsity)

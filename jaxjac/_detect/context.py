@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from .._pattern import Pattern
 from .._trace import Op, Program
 from .graph import Graph
 from .value import UNKNOWN, Value
@@ -59,6 +60,18 @@ class Context:
         if answer is not None:
             self.consulted |= x.varying
         return answer
+
+
+class Follower(Protocol):
+    """A later stage that learns from a detection while it runs."""
+
+    def apply_rule(
+        self, context: Context, op: Op, operands: Sequence[Value]
+    ) -> Sequence[Value] | None:
+        """The results of an operation on tangents, or None to leave it to its rule."""
+
+    def finish(self, result: Value, pattern: Pattern) -> Any:
+        """What it has learned, given the flat result and its pattern."""
 
 
 @dataclasses.dataclass

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import numbers
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from .._pattern import Pattern, from_csr, full_band
 from .._trace import Derivative, Op, Program, Traced
 from . import messages
 from .constants import Ledger, fingerprint, is_readable
+from .context import Follower
 from .expand import TooDense, expand, visited
 from .graph import Graph, Group
 from .interpreter import Interpreter
@@ -45,6 +46,7 @@ class Detection:
     pins: dict[int, Any]  # what the evaluated program must hold for the pattern to be right
     facts: dict[tuple[int, str], bytes]  # digests of the constants that were relied on
     notes: dict[tuple[str, int], int]  # by kind, and by the first output of the operation
+    recipe: Any = None  # what its follower learned
 
     @property
     def clamps(self) -> bool:
@@ -69,7 +71,13 @@ def judge(traced: Traced, mode: str) -> Findings:
     return Findings(derivative, constants, mode, program, verdict, is_traced)
 
 
-def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = False) -> Detection:
+def detect(
+    findings: Findings,
+    max_nnz: int,
+    fused: bool = True,
+    blame: bool = False,
+    follow: Callable[[Findings], Follower] | None = None,
+) -> Detection:
     """The pattern of the Jacobian, whichever side `findings` is about.
 
     `fused` is how inexact arithmetic is folded (see `Ledger`). With `blame`, the notes also name
@@ -88,6 +96,7 @@ def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = F
         max_nnz,
         fused,
         blame,
+        follow,
     )
     key = hash(parts), parts  # most comparisons stop at the hash
     with _lock:
@@ -95,7 +104,7 @@ def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = F
     found = next((found for found in candidates if found.holds_for(constants)), None)
     if found is None:
         with jax.core.eval_context():
-            found = _detect(findings, max_nnz, fused, blame)
+            found = _detect(findings, max_nnz, fused, blame, follow(findings) if follow else None)
     with _lock:
         _cache[found] = key
         _cache.move_to_end(found)
@@ -104,7 +113,9 @@ def detect(findings: Findings, max_nnz: int, fused: bool = True, blame: bool = F
     return found
 
 
-def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detection:
+def _detect(
+    findings: Findings, max_nnz: int, fused: bool, blame: bool, follower: Follower | None = None
+) -> Detection:
     derivative, program = findings.derivative, findings.program
     side, ledger = derivative.sides[findings.mode], Ledger(fused)
     shape, floor = (side.target.size, side.source.size), side.source.size + 1
@@ -121,6 +132,7 @@ def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detec
         types=derivative.types,
         constants=findings.constants,
         ledger=ledger,
+        follower=follower,
     )
     seeds = {
         v: Value(leaf.shape, [np.arange(start + 1, stop + 1, dtype=np.int32).reshape(leaf.shape)])
@@ -155,6 +167,7 @@ def _detect(findings: Findings, max_nnz: int, fused: bool, blame: bool) -> Detec
         ledger.pins,
         ledger.facts,
         {(kind, op.outputs[0]): size for (kind, op), size in notes.items()},
+        follower.finish(result, pattern) if follower else None,
     )
 
 

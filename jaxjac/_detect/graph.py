@@ -46,7 +46,7 @@ class Graph:
         )
         if len(tangents) < 2:
             return Value(shape, tangents[0].slots if tangents else ())
-        slots = _pack(tangents[0].slots, [slot for x in tangents[1:] for slot in x.slots])
+        slots = pack(tangents[0].slots, [slot for x in tangents[1:] for slot in x.slots])[0]
         return Value(
             shape, slots if len(slots) <= MAX_SLOTS else [self.condense(Value(shape, slots))]
         )
@@ -66,7 +66,7 @@ class Graph:
         fan, last = value.size // math.prod(shape), range(-len(axes), 0)
         value = value.map(lambda slot: np.moveaxis(slot, axes, last).reshape(*shape, fan))
         if fan * len(value.slots) <= self.max_merge:
-            return Value(shape, _pack((), [s[..., i] for s in value.slots for i in range(fan)]))
+            return Value(shape, pack((), [s[..., i] for s in value.slots for i in range(fan)])[0])
         children = np.concatenate(value.slots, -1)
         return Value(shape, [self._link_rows(children, fan).reshape(shape)])
 
@@ -89,7 +89,7 @@ class Graph:
             present = (counts > i)[:, None]
             rows = sources[np.minimum(starts + i, sources.size - 1)]
             taken += [np.where(present, slot[rows], 0) for slot in value.slots]
-        return Value(shape, _pack((), taken))
+        return Value(shape, pack((), taken)[0])
 
     def prefix(self, value: Value, axis: int, reverse: bool) -> Value:
         """The running union along an axis."""
@@ -151,35 +151,40 @@ class OneSeed(Graph):
         return (running[stops] > running[stops - counts]).astype(np.int32)
 
 
-def _pack(distinct: Sequence[np.ndarray], more: Sequence[np.ndarray]) -> list[np.ndarray]:
+def pack(
+    distinct: Sequence[np.ndarray], more: Sequence[np.ndarray]
+) -> tuple[list[np.ndarray], list[int]]:
     """Add slots to a list, each into the first one that is empty wherever the two differ.
 
     A stencil makes the same shifted slots over and over, and this keeps one of each. A few sampled
-    elements tell most slots apart without a pass over them.
+    elements tell most slots apart without a pass over them. It also returns where each went.
     """
-    slots = list(distinct)
+    slots, homes = list(distinct), []
     probe = _probe(more[0].size)
     samples = [slot.flat[probe].tolist() for slot in slots]
     for slot in more:
-        if any(slot is other for other in slots):
-            continue
         sample = slot.flat[probe].tolist()
         for i, other in enumerate(slots):
             if any(a != b and a and b for a, b in zip(sample, samples[i], strict=True)):
                 continue
-            differs = slot != other
-            if not differs.any():
+            if slot is other or not (differs := slot != other).any():
                 break
             if not (differs & (slot != 0) & (other != 0)).any():
                 slots[i], samples[i] = np.maximum(slot, other), list(map(max, sample, samples[i]))
                 break
         else:
+            i = len(slots)
             slots.append(slot)
             samples.append(sample)
-    return slots
+        homes.append(i)
+    return slots, homes
+
+
+def is_empty(slot: np.ndarray) -> bool:
+    return not (slot.flat[_probe(slot.size)].any() or slot.any())
 
 
 @functools.lru_cache(maxsize=256)
 def _probe(size: int) -> np.ndarray:
     """Positions spread by the golden ratio, which falls in step with no grid."""
-    return np.unique((np.arange(1, 13) * 0.6180339887 % 1 * size).astype(np.int64))
+    return np.unique((np.arange(1, 13) * 0.6180339887 % 1 * size).astype(np.int64))[:size]

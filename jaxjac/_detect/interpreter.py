@@ -14,7 +14,7 @@ from .._trace import Op, Program, bind
 from .._trace.convert import Converter
 from . import primitives, rules
 from .constants import Computed, Leaf, Ledger, Result, is_readable
-from .context import RULES, Context, Scope
+from .context import RULES, Context, Follower, Scope
 from .graph import OneSeed
 from .primitives import Fidelity
 from .value import DATA, TRACED, Value
@@ -25,6 +25,7 @@ class Interpreter(Scope):
     types: Sequence[Any]
     constants: Mapping[int, Any]
     ledger: Ledger
+    follower: Follower | None = None
 
     def __post_init__(self) -> None:
         self._leaves: dict[int, Value] = {}
@@ -66,7 +67,8 @@ class Interpreter(Scope):
         if op.name not in RULES or op.name in rules.WITH_BODIES:
             self.note("unknown", op)
             return rules.dense(self, op, *operands)
-        results = self.apply_rule(op, operands)
+        results = self.follower and self.follower.apply_rule(self, op, operands)
+        results = results or self.apply_rule(op, operands)
         smallest = min(sizes) if op.name in primitives.ELEMENTWISE else max(sizes)
         if (spread := results[0].size // smallest) > 1 and op.name != "pad":
             self.note("spread", op, spread)

@@ -22,8 +22,8 @@ SELECTED = 8  # a band of up to this many diagonals is read with selects, a wide
 class Compressor:
     """Runs the passes of a coloring. Afterwards, `late` is what `Passes.kept` takes."""
 
-    def __init__(self, passes: Passes, coloring: Coloring, chunk_size: int | None):
-        self.passes, self.coloring = passes, coloring
+    def __init__(self, passes: Passes, coloring: Coloring, chunk_size: int | None, cpu: bool):
+        self.passes, self.coloring, self.cpu = passes, coloring, cpu
         self.longest = max(*coloring.pattern.shape, 1)
         self.chunk = min(chunk_size or BUDGET, max(BUDGET // self.longest, 1))
         if passes.has_refs:  # vmap would batch those that hold primal values too
@@ -91,6 +91,9 @@ class Compressor:
         if k * self.longest <= CACHED or not self.passes.is_split:
             self.late, images = jax.vmap(push, out_axes=(None, 0))(colors)
             return read(images)
+
+        if not self.cpu:
+            return read(jax.vmap(image)(colors))
 
         # On a CPU the cost is the memory for intermediates, which one color at a time keeps small.
         def on_cpu() -> jax.Array:

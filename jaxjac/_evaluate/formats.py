@@ -15,6 +15,7 @@ from .._operators import (
 )
 from .._pattern import Pattern, is_full_band
 from .._space import PyTree
+from .carried import Carrier
 from .compress import Compressor
 
 FORMATS = ("operator", "tridiagonal", "banded", "bcoo", "dense")
@@ -49,7 +50,7 @@ def check_format(format: str, pattern: Pattern) -> None:
         )
 
 
-def assemble(compressor: Compressor, format: str, signature: Signature) -> Operator:
+def assemble(compressor: Compressor | Carrier, format: str, signature: Signature) -> Operator:
     """Run the passes, and put their results into the operator that suits `format`."""
     pattern, banded = compressor.coloring.pattern, format in ("tridiagonal", "banded")
     cyclic = period(compressor.coloring) is not None

@@ -1,6 +1,6 @@
 """A derivative, split into the work that all passes share and the work of one pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ class Passes:
         self, derivative: Derivative, values: Mapping[int, Any], pins: Mapping[int, Any], dtype: Any
     ):
         self.sides, self.pins, self.dtype = derivative.sides, pins, dtype
-        self._known = {**values, **derivative.inner_constants}
+        self.known = {**values, **derivative.inner_constants}
         self.has_refs = derivative.has_refs
         self._kept, ops = derivative.kept, derivative.program.ops
 
@@ -32,7 +32,7 @@ class Passes:
 
         # A JVP's loops and branches hold the primal too, so a pass may yield some of what is kept.
         self._late = [v for v in derivative.kept if v in owner]
-        self._programs = {
+        self.programs = {
             mode: Program.build(_some(side.seeds), own[mode], [*self._late, *_some(side.results)])
             for mode, side in self.sides.items()
         }
@@ -40,38 +40,44 @@ class Passes:
             op.bodies for mode in self.sides for op in own[mode]
         )
         wanted = {*derivative.program.outputs}.union(
-            *(x.constants() for x in self._programs.values())
+            *(x.constants() for x in self.programs.values())
         )
-        shared = sorted(v for v in wanted if v not in owner and v not in self._known)
-        results = execute(Program.build((), own[None], shared), (), self._known, pins)
-        self._known.update(zip(shared, results, strict=True))
+        shared = sorted(v for v in wanted if v not in owner and v not in self.known)
+        results = execute(Program.build((), own[None], shared), (), self.known, pins)
+        self.known.update(zip(shared, results, strict=True))
 
     def push(self, mode: str, seed: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         """One pass, from a flat seed to its flat image, beside the primal values that it yields."""
+        seeds = self.seeds(mode, lambda start, stop: seed[start:stop])
+        outputs = execute(self.programs[mode], seeds, self.known, self.pins)
+        return outputs[: len(self._late)], self.ravel(self.sides[mode], outputs[len(self._late) :])
+
+    def seeds(self, mode: str, part: Callable[[int, int], jax.Array]) -> list[jax.Array]:
+        """The inputs of a pass, given a function for any part of the flat seed."""
         side = self.sides[mode]
-        seeds = [
-            self._known[zero] + seed[start:stop].reshape(leaf.shape).astype(leaf.dtype)
-            for zero, leaf, (start, stop) in zip(
+        return [
+            self.known[zero] + part(*bounds).reshape(leaf.shape).astype(leaf.dtype)
+            for zero, leaf, bounds in zip(
                 side.zeros, side.source.leaves, side.source.bounds, strict=True
             )
             if zero is not None
         ]
-        outputs = execute(self._programs[mode], seeds, self._known, self.pins)
-        return outputs[: len(self._late)], self._ravel(side, outputs[len(self._late) :])
 
     def kept(self, late: list[jax.Array] | None) -> list[jax.Array]:
         """What the call keeps, given the primal values of a pass if one is at hand."""
         if late is None and self._late:
             mode, side = next(iter(self.sides.items()))
             late, _ = self.push(mode, jnp.zeros(side.source.size, bool))
-        known = self._known | dict(zip(self._late, late or (), strict=True))
+        known = self.known | dict(zip(self._late, late or (), strict=True))
         return [jnp.asarray(known[v]) for v in self._kept]
 
-    def _ravel(self, side: Side, results: list[jax.Array]) -> jax.Array:
+    def ravel(self, side: Side, results: Sequence[jax.Array | None]) -> jax.Array:
+        """The outputs of a pass as one vector. None stands for zeros."""
         fresh = iter(results)
+        parts = (None if v is None else next(fresh) for v in side.results)
         leaves = [
-            jnp.zeros(leaf.shape, self.dtype) if v is None else next(fresh)
-            for v, leaf in zip(side.results, side.target.leaves, strict=True)
+            jnp.zeros(leaf.shape, self.dtype) if part is None else part
+            for part, leaf in zip(parts, side.target.leaves, strict=True)
         ]
         return side.target.ravel(leaves, self.dtype)
 

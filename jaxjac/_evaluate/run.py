@@ -8,11 +8,13 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from .._color import Coloring
+from .._carry import Recipe
+from .._color import Coloring, period
 from .._detect import Detection, fingerprint, is_readable
 from .._operators import Signature
 from .._space import PyTree
 from .._trace import Derivative, Traced
+from .carried import Carrier
 from .compress import Compressor
 from .formats import assemble, export
 from .passes import Passes
@@ -24,7 +26,7 @@ class Plan:
     """All that was decided at trace time."""
 
     coloring: Coloring
-    pinned: Detection | None  # the detection whose pins the pattern needs, if it has any
+    detection: Detection | None  # for its pins and its recipe
     linear: bool
     signature: Signature
     format: str
@@ -59,10 +61,29 @@ def _compiled(job: _Job) -> Callable[..., Any]:
 
 def _run(derivative: Derivative, plan: Plan, values: Mapping[int, Any]) -> tuple[list[Any], PyTree]:
     passes = Passes(
-        derivative, values, plan.pinned.pins if plan.pinned else {}, plan.signature.dtype
+        derivative, values, plan.detection.pins if plan.detection else {}, plan.signature.dtype
     )
-    compressor = Compressor(passes, plan.coloring, plan.chunk_size)
-    operator = assemble(compressor, plan.format, plan.signature)
+    recipe = _recipe(plan, passes)
+    compressor = Compressor(passes, plan.coloring, plan.chunk_size, cpu=recipe is None)
+    build = functools.partial(assemble, format=plan.format, signature=plan.signature)
+    if recipe is None:
+        operator = build(compressor)
+    else:
+        operator = jax.lax.platform_dependent(
+            cpu=lambda: build(Carrier(passes, plan.coloring, recipe)),
+            default=lambda: build(compressor),
+        )
     if plan.check:
         operator = verified(operator, passes, plan.linear)
     return passes.kept(compressor.late), export(operator, plan.format)
+
+
+def _recipe(plan: Plan, passes: Passes) -> Recipe | None:
+    """The recipe that a CPU should carry the entries by, if that beats the passes."""
+    detection, coloring = plan.detection, plan.coloring
+    if not (detection and detection.recipe) or plan.chunk_size or len(passes.sides) > 1:
+        return None
+    recipe, (program,) = detection.recipe, passes.programs.values()
+    is_pure = passes.is_split and not any(op.eqn.effects for op in program.ops)
+    fits = detection.pattern == coloring.pattern and (recipe.band or not period(coloring))
+    return recipe if is_pure and fits and recipe.passes <= coloring.num_colors else None

@@ -90,6 +90,13 @@ def scatter(context: Context, op: Op, array: Value, indices: Value, updates: Val
     overwrite = op.params.get("overwrites", False)
     if not (updates.size and (updates.slots or overwrite)):
         return Value(array.shape, array.slots)
+    access = scatter_access(context, op, array, indices, updates)
+    return access.write(context.graph, array, updates, overwrite)
+
+
+def scatter_access(
+    context: Context, op: Op, array: Value, indices: Value, updates: Value
+) -> Access:
     numbers = op.params["dimension_numbers"]
     collapsed = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     axes = (axis for axis in range(len(array.shape)) if axis not in collapsed)
@@ -99,8 +106,7 @@ def scatter(context: Context, op: Op, array: Value, indices: Value, updates: Val
     )
     layout = numbers.scatter_dims_to_operand_dims, dict(batching), numbers.update_window_dims
     clamp = op.params["mode"] == Mode.CLIP
-    access = _access(context, op, array, context.indices(indices), sizes, clamp, *layout)
-    return access.write(context.graph, array, updates, overwrite)
+    return _access(context, op, array, context.indices(indices), sizes, clamp, *layout)
 
 
 @rule("dynamic_slice")
