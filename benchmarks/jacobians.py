@@ -120,7 +120,9 @@ def main(problems):
     print(report.HEADER)
     for problem in problems or JACOBIANS:
         name, *chosen = problem.split(":")
-        stages = [(int(chosen[0]), PATIENCE[-1])] if chosen else zip(sizes(name), PATIENCE, strict=True)
+        stages = (
+            [(int(chosen[0]), PATIENCE[-1])] if chosen else zip(sizes(name), PATIENCE, strict=True)
+        )
         seconds = dict.fromkeys(installed, 0.0)
         for size, patience in stages:
             tools = [tool for tool in seconds if GROWTH * seconds[tool] < PATIENCE[-1]]

@@ -78,7 +78,7 @@ def dense(case):
 
 
 def floor(case):
-    """No Jacobian: it reads the largest argument, and writes as many numbers as there are entries."""
+    """No Jacobian: it reads the largest argument, and writes a number for each entry."""
 
     def copy(*arrays):
         largest = max(arrays, key=jnp.size).ravel()

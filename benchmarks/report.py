@@ -20,7 +20,9 @@ def publish(rows):
     largest = {row["problem"]: row["n"] for row in rows}
     table = "\n".join([HEADER, *(line(x) for x in rows if x["n"] == largest[x["problem"]])])
     page = DOCS / "performance.md"
-    text = re.sub(r"(?m)^\| problem \| unknowns .*\n(\|.*\n)*", table + "\n", page.read_text("utf-8"))
+    text = re.sub(
+        r"(?m)^\| problem \| unknowns .*\n(\|.*\n)*", table + "\n", page.read_text("utf-8")
+    )
     page.write_text(text, "utf-8")
     plot(rows, list(largest), DOCS / "images" / "jacobians.png")
 

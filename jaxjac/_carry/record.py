@@ -42,7 +42,8 @@ class Recipe:
             tangents = {p: operands[p] for p, v in enumerate(op.inputs) if v not in known}
             return self.steps[op.outputs[0]](op, tangents, operands)
 
-        results = program.interpret([[seed] for seed in seeds], known.__getitem__, apply)
+        lanes: list[Lanes] = [[seed] for seed in seeds]
+        results = program.interpret(lanes, known.__getitem__, apply)
         return [[] if v in known else x for v, x in zip(program.outputs, results, strict=True)]
 
 

@@ -49,9 +49,9 @@ def step(context: Context, op: Op, operands: Sequence[Value], tangents: list[int
     if op.name in primitives.MOVES:
         results = context.apply_rule(op, operands)
         if len(tangents) == len(results) == 1:
-            kept = [i for i, slot in enumerate(results[0].slots) if not is_empty(slot)]
-            slots = [results[0].slots[i] for i in kept]
-            return Step([Value(op.shape, slots)], _each([[(*tangents, i)] for i in kept], bind))
+            kept = {i: slot for i, slot in enumerate(results[0].slots) if not is_empty(slot)}
+            groups = [[(tangents[0], i)] for i in kept]
+            return Step([Value(op.shape, [*kept.values()])], _each(groups, bind))
         groups = [
             [(p, i) for p in tangents if i < len(operands[p].slots)]
             for i in range(max(len(x.slots) for x in operands))
@@ -86,7 +86,9 @@ def _slot_by_slot(
     terms, floor = {}, context.graph.size
     for p in tangents:
         for i, slot in enumerate(operands[p].slots):
-            (result,) = context.apply_rule(op, [*empty[:p], Value(slot.shape, [slot]), *empty[p + 1 :]])
+            (result,) = context.apply_rule(
+                op, [*empty[:p], Value(slot.shape, [slot]), *empty[p + 1 :]]
+            )
             if len(result.slots) > 1 or context.graph.size > floor:
                 context.graph.discard(floor)
                 return None
@@ -108,7 +110,7 @@ def _merged(terms: dict[Any, np.ndarray], merge: bool = True) -> tuple[list[Any]
 def _each(groups: list[list[tuple[int, int]]], apply: Callable[..., Any]) -> Callable[..., Any]:
     """Lane i of each result is `apply` of the lanes that `groups[i]` names, by operand."""
 
-    def run(op: Op, tangents: dict[int, Lanes], operands: list[Any]) -> list[Lanes]:
+    def run(op: Op, tangents: dict[int, Lanes], operands: list[Any]) -> Sequence[Lanes]:
         def lane(given: dict[int, jax.Array]) -> list[jax.Array]:
             zeros = {p: zeros_like_aval(op.eqn.invars[p].aval) for p in tangents if p not in given}
             return apply(op, [(given | zeros).get(p, x) for p, x in enumerate(operands)])
@@ -152,7 +154,7 @@ def _sum(context: Context, op: Op, operands: Sequence[Value], side: int) -> Step
     if not 0 < count * len(x.slots) <= MAX_TERMS:
         return None
     support = context.support(operands[1 - side]) if len(operands) == 2 else None
-    terms = {}
+    terms: dict[tuple[int, int], np.ndarray] = {}
     for i, slot in enumerate(x.slots):
         slot = arrange(op, side, slot)
         slot = slot if support is None else np.where(arrange(op, 1 - side, support), slot, 0)
@@ -240,10 +242,10 @@ def _assemble(
     targets = np.full(used.size, spare)
     targets[used] = (rows * width + ranks)[entries]
     targets, shape = narrowed(targets), (*op.shape, width)
-    counts = len(array.slots), len(updates.slots)
+    lengths = len(array.slots), len(updates.slots)
 
     def run(op: Op, tangents: dict[int, Lanes], operands: list[Any]) -> list[Lanes]:
-        parts = (listed(tangents.get(p, []))[:n] for p, n in zip((0, 2), counts, strict=True))
+        parts = (listed(tangents.get(p, []))[:n] for p, n in zip((0, 2), lengths, strict=True))
         values = jnp.concatenate([lane.ravel() for part in parts for lane in part])
         whole = add_at(jnp.zeros(spare + 1, values.dtype), values, targets)[:-1].reshape(shape)
         return [whole if width > MAX_SLOTS else listed(whole)]

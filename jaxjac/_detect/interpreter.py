@@ -67,7 +67,7 @@ class Interpreter(Scope):
         if op.name not in RULES or op.name in rules.WITH_BODIES:
             self.note("unknown", op)
             return rules.dense(self, op, *operands)
-        results = self.follower and self.follower.apply_rule(self, op, operands)
+        results = self.follower.apply_rule(self, op, operands) if self.follower else None
         results = results or self.apply_rule(op, operands)
         smallest = min(sizes) if op.name in primitives.ELEMENTWISE else max(sizes)
         if (spread := results[0].size // smallest) > 1 and op.name != "pad":

@@ -1,0 +1,118 @@
+"""The CPU's schedule for large problems, which carries entries, here switched on for small ones."""
+
+import importlib
+import os
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxjac
+from jaxjac._carry import Recipe, record
+
+from .detect.programs import random_program
+from .helpers import FORMATS, MODES, assert_same, densify, normal, ring, stencil
+
+SEEDS = range(*map(int, os.environ.get("JAXJAC_SEEDS", "100:112").split(":")))
+TRIANGLES = np.random.default_rng(0).integers(0, 24, (30, 3))
+
+
+@pytest.fixture
+def carried(monkeypatch):
+    """Carries whatever can be carried, whatever it costs. The list grows each time."""
+    runs, run, finish = [], Recipe.run, record.Recorder.finish
+    cache = importlib.import_module("jaxjac._detect.detect")._cache
+
+    def finish_for_free(self, *args):
+        self.work = 0
+        return finish(self, *args)
+
+    monkeypatch.setattr(record, "SMALL", 0)
+    monkeypatch.setattr(record.Recorder, "finish", finish_for_free)
+    monkeypatch.setattr(Recipe, "run", lambda *args: runs.append(1) or run(*args))
+    cache.clear()
+    yield runs
+    cache.clear()
+
+
+def elements(x):
+    corners = x[TRIANGLES]
+    return x.at[TRIANGLES].add(corners * jnp.sin(corners).sum(1, keepdims=True))
+
+
+def convolved(x):
+    image, kernel = x.reshape(1, 2, 4, 3), normal(4, 1, 2, 2)
+    options = {"lhs_dilation": (1, 2), "rhs_dilation": (2, 1), "feature_group_count": 2}
+    return jnp.tanh(lax.conv_general_dilated(image**2, kernel, (2, 1), [(1, 2), (0, 1)], **options))
+
+
+CASES = {
+    "ring": ring,
+    "windows": lambda x: x.at[1:].add(x[:-1] ** 2).at[3:7].set(jnp.sin(x[10:14])) * x,
+    "update": lambda x: lax.dynamic_update_slice(x.reshape(4, 6) ** 2, x[:4].reshape(2, 2), (1, 3)),
+    "elements": elements,
+    "blocks": lambda x: jnp.einsum("bij,bj->bi", normal(6, 4, 4), jnp.sin(x).reshape(6, 4)),
+    "many lanes": lambda x: jnp.sin(jnp.sin(normal(5, 24) @ x)[::-1] + x[:5] ** 2),
+    "convolution": convolved,
+    "branches": lambda x: jnp.where(x > 0, jnp.roll(x, 1) ** 2, x[::-1]) * (np.arange(24) % 3),
+    "one entry in two lanes": lambda x: x[np.arange(24) // 2] * x[np.arange(24) * 5 % 24] * x,
+    "complex inside": lambda x: jnp.abs(x[1:] + 1j * x[:-1]) * jnp.exp(1j * x[1:]).imag,
+}
+
+
+@MODES
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_pattern(transform, dense, name, carried):
+    f, x = CASES[name], normal(24)
+    J = jax.jit(transform(f))(x)
+    assert carried
+    assert_same(J.todense(), jax.jit(dense(f))(x))
+    assert J.pattern == jaxjac.jacobian_sparsity(f, x)
+
+
+@MODES
+@FORMATS
+def test_formats(transform, dense, format, carried):
+    x = normal(9)
+    assert_same(densify(transform(stencil, format=format)(x)), dense(stencil)(x))
+    assert carried
+
+
+@MODES
+def test_pytrees_and_dtypes(transform, dense, carried):
+    def f(p):
+        return ring(p["u"]) * p["a"], {"low": (p["u"][::2] * p["v"]).astype("float32"), "none": 1.0}
+
+    p = {"a": 2.0, "u": normal(8), "v": normal(4).astype("float32")}
+    assert_same(transform(f)(p).todense(), dense(f)(p))
+    assert carried
+
+
+def test_under_vmap_and_grad(carried):
+    def loss(jacobian, xs):
+        return jnp.sin(jax.vmap(jacobian)(xs)).sum()
+
+    xs, ours = normal(2, 24), jaxjac.sparse_jacfwd(elements, format="dense")
+    got, want = (jax.jit(jax.grad(loss, 1), static_argnums=0) for _ in range(2))
+    assert_same(got(ours, xs), want(jax.jacfwd(elements), xs))
+    assert carried
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_program(seed, carried):
+    f, size, steps = random_program(seed)
+    x = normal(size, seed=seed)
+    for sparse, dense in (jaxjac.sparse_jacfwd, jax.jacfwd), (jaxjac.sparse_jacrev, jax.jacrev):
+        try:
+            want = np.asarray(jax.jit(dense(f))(x))
+        except (ValueError, NotImplementedError):  # JAX can't reverse it
+            continue
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*sparse_jacobian takes the same arguments")
+            got = jax.jit(sparse(f))(x).to_scipy().toarray()
+        finite = np.isfinite(want)
+        error = 1e-9 * np.abs(want[finite]).max(initial=1)
+        np.testing.assert_allclose(got[finite], want[finite], 1e-7, error, err_msg=str(steps))
