@@ -1,15 +1,12 @@
 """Sparse Jacobians in JAX."""
 
-import importlib
-from typing import Any
+import importlib as _importlib
+import typing as _typing
 
 from ._color import Coloring, color
 from ._errors import SparsityError, SparsityWarning
-from ._explain import explain, spy
 from ._operators import BandedOperator, SparseOperator, TridiagonalOperator
-from ._operators.convert import as_operator
 from ._pattern import Pattern
-from ._solve import SparseSolver, solve
 from ._transforms import (
     hessian_sparsity,
     jacobian_sparsity,
@@ -19,20 +16,62 @@ from ._transforms import (
     sparse_jacrev,
 )
 
+# These load on first use, as they import SciPy's sparse modules, optimistix, diffrax or optax.
+_LAZY = {
+    "._operators.convert": ("as_operator",),
+    "._solve": ("SparseSolver", "solve"),
+    "._explain": ("explain", "spy"),
+    "._nonlinear": ("least_squares", "root_find"),
+    "._ode": ("Rosenbrock", "diffeqsolve"),
+    "._parameters": ("aggregated_grad", "gramian", "jac_to_grad", "sample_jacobian"),
+}
+
+if _typing.TYPE_CHECKING:
+    from . import aggregators, galerkin
+    from ._explain import explain, spy
+    from ._nonlinear import least_squares, root_find
+    from ._ode import Rosenbrock, diffeqsolve
+    from ._operators.convert import as_operator
+    from ._parameters import aggregated_grad, gramian, jac_to_grad, sample_jacobian
+    from ._solve import SparseSolver, solve
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("aggregators", "galerkin"):
+            return _importlib.import_module(f".{name}", __name__)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(_importlib.import_module(module, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 __all__ = [
     "BandedOperator",
     "Coloring",
     "Pattern",
+    "Rosenbrock",
     "SparseOperator",
     "SparseSolver",
     "SparsityError",
     "SparsityWarning",
     "TridiagonalOperator",
+    "aggregated_grad",
+    "aggregators",
     "as_operator",
     "color",
+    "diffeqsolve",
     "explain",
+    "galerkin",
+    "gramian",
     "hessian_sparsity",
+    "jac_to_grad",
     "jacobian_sparsity",
+    "least_squares",
+    "root_find",
+    "sample_jacobian",
     "solve",
     "sparse_hessian",
     "sparse_jacfwd",
@@ -40,19 +79,3 @@ __all__ = [
     "sparse_jacrev",
     "spy",
 ]
-
-# These load on first use, as most of them import optimistix, diffrax or optax.
-_LAZY = {
-    "._nonlinear": ("least_squares", "root_find"),
-    "._ode": ("Rosenbrock", "diffeqsolve"),
-    "._parameters": ("aggregated_grad", "gramian", "jac_to_grad", "sample_jacobian"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("aggregators", "galerkin"):
-        return importlib.import_module(f".{name}", __name__)
-    for module, names in _LAZY.items():
-        if name in names:
-            return getattr(importlib.import_module(module, __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

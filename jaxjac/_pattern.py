@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
-from jax.experimental import sparse
+import scipy  # it loads `scipy.sparse` on first use, which a band never comes to
 
 from ._errors import SparsityError
 
@@ -40,7 +39,7 @@ class Pattern:
         """
         if isinstance(own := getattr(matrix, "pattern", matrix), Pattern):
             return own
-        if not (scipy.sparse.issparse(matrix) or isinstance(matrix, sparse.BCOO | sparse.BCSR)):
+        if not is_sparse(matrix):
             matrix = _on_host(matrix)
             if matrix.dtype.kind in "OSU":
                 raise SparsityError(
@@ -100,7 +99,7 @@ class Pattern:
         flipped = self.to_scipy().tocsc()
         return from_csr(self.shape[::-1], flipped.indptr, flipped.indices)
 
-    def to_scipy(self) -> scipy.sparse.csr_array:
+    def to_scipy(self) -> "scipy.sparse.csr_array":
         """A new boolean CSR array that is True at every entry."""
         return with_values(self, np.ones(self.nnz, bool))
 
@@ -169,7 +168,7 @@ def union(a: Pattern, b: Pattern) -> Pattern:
     return from_csr(a.shape, both.indptr, both.indices)
 
 
-def with_values(pattern: Pattern, values: np.ndarray) -> scipy.sparse.csr_array:
+def with_values(pattern: Pattern, values: np.ndarray) -> "scipy.sparse.csr_array":
     """A CSR array of `values`, given in row-major order, with index arrays of its own."""
     dtype = np.int32 if pattern.nnz <= MAX_SIDE else np.int64
     parts = values, pattern.columns.astype(dtype), pattern.indptr.astype(dtype)
@@ -212,6 +211,13 @@ def _on_host(array: Any) -> np.ndarray:
         ) from None
 
 
+def is_sparse(matrix: Any) -> bool:
+    """Whether it is a SciPy sparse matrix, a BCOO or a BCSR."""
+    from jax.experimental import sparse  # slow to load
+
+    return scipy.sparse.issparse(matrix) or isinstance(matrix, sparse.BCOO | sparse.BCSR)
+
+
 def _stored_entries(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(matrix, np.ndarray):
         rows, columns = np.nonzero(matrix)
@@ -223,7 +229,7 @@ def _stored_entries(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
         return matrix.tocoo().coords
     with jax.core.eval_context():
         stored = jax.tree.map(_on_host, _without_values(matrix))
-        if isinstance(stored, sparse.BCSR):
+        if hasattr(stored, "to_bcoo"):
             stored = stored.to_bcoo()
         indices = np.asarray(stored.update_layout(n_batch=0, n_dense=0).indices, np.int64)
     shape = np.array(matrix.shape)

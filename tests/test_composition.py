@@ -233,10 +233,10 @@ def test_no_tracer_outlives_its_trace():
     assert_same(J.todense(), 2 * jax.jacfwd(ring)(normal(7)))
 
 
-def test_bands_need_no_numba():
+def test_bands_load_nothing_heavy():
     code = (
         "import sys, jax.numpy as jnp, jaxjac\n"
         "jaxjac.sparse_jacfwd(lambda x: jnp.diff(x, 2) ** 2)(jnp.ones(300_000))\n"
-        "sys.exit('numba' in sys.modules)"
+        "sys.exit(any(x in sys.modules for x in ('numba', 'scipy.sparse', 'optax', 'diffrax')))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

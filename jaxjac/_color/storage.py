@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from .._errors import SparsityError
 from .._pattern import Pattern, from_csr, full_band, is_full_band

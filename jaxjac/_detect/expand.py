@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from .._kernel import kernel
 from .graph import Graph, Group

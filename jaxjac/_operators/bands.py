@@ -12,7 +12,7 @@ from .._errors import SparsityError
 from .._pattern import Pattern, full_band
 from .._space import cast, promote
 from .base import Operator, Signature
-from .batching import new_marker
+from .marker import new_marker
 
 TRIDIAGONAL = range(-1, 2)
 

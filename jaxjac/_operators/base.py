@@ -5,22 +5,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-import scipy.sparse
-from jax.experimental import sparse
 
 from .._band import Band, entry_indices
 from .._errors import SparsityError
 from .._indexing import put, take
 from .._pattern import Pattern, with_values
 from .._space import PyTree, Space, cast, promote
-from .batching import BatchableBCOO, batch_shape, new_marker
+from .marker import batch_shape, new_marker
+
+if TYPE_CHECKING:
+    from jax.experimental import sparse
+    from scipy.sparse import csr_array
 
 MAX_DENSE = 2**31
 
@@ -159,12 +161,12 @@ class Operator(lx.AbstractLinearOperator):
             )
         )
 
-    def to_bcoo(self) -> sparse.BCOO:
+    def to_bcoo(self) -> "sparse.BCOO":
         """One BCOO matrix, flat in `ravel_pytree`'s order. Stored zeros are kept."""
         indices = jnp.stack(entry_indices(self.pattern), axis=1)
         return self._map(lambda one: _bcoo(one._entries(), indices, self._signature.shape))
 
-    def to_scipy(self) -> scipy.sparse.csr_array:
+    def to_scipy(self) -> "csr_array":
         """A SciPy CSR array, flat in `ravel_pytree`'s order. Stored zeros are kept."""
         self._require_single("to_scipy()", "pick one with jax.tree.map(lambda a: a[i], J)")
         values = self._entries()
@@ -202,7 +204,7 @@ class Operator(lx.AbstractLinearOperator):
         """The pytree of `todense()`, with a BCOO as each block."""
         pattern, values = self.pattern, self._entries()
 
-        def block(rows: slice, columns: slice, like: jax.ShapeDtypeStruct) -> sparse.BCOO:
+        def block(rows: slice, columns: slice, like: jax.ShapeDtypeStruct) -> "sparse.BCOO":
             if (
                 like.shape
                 == pattern.shape
@@ -259,7 +261,9 @@ class Operator(lx.AbstractLinearOperator):
             )
 
 
-def _bcoo(data: jax.Array, indices: Any, shape: tuple[int, ...]) -> sparse.BCOO:
+def _bcoo(data: jax.Array, indices: Any, shape: tuple[int, ...]) -> "sparse.BCOO":
+    from .batching import BatchableBCOO
+
     return BatchableBCOO((data, indices), shape=shape, indices_sorted=True, unique_indices=True)
 
 

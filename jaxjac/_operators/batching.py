@@ -1,34 +1,11 @@
-"""Keeping track of the axes that `vmap`, `pmap` and `lax.map` add to a result.
-
-Shapes alone can't tell a leading batch axis from a trailing one: a batch of n diagonal n × n
-Jacobians has values of shape (n, n) either way. So each result carries a marker, an empty array of
-shape (0,). It gains the same axes as the values do, and they lead only if its zero is still last.
-"""
+"""A BCOO that survives batching. Import this late, as `jax.experimental.sparse` is slow to load."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.experimental import sparse
 
-from .._errors import SparsityError
-
-
-def new_marker(batch: tuple[int, ...] = ()) -> jax.Array:
-    return jnp.zeros((*batch, 0), np.float32)
-
-
-def batch_shape(marker: Any, values: Any, core: tuple[int, ...]) -> tuple[int, ...]:
-    """The axes that `values` has ahead of its own shape, `core`."""
-    split = values.ndim - len(core)
-    if marker.shape[-1] != 0 or split < 0 or values.shape[split:] != core:
-        raise SparsityError(
-            f"This Jacobian's values have shape {values.shape}, with an axis behind their own. "
-            "Batch axes must lead: use out_axes=0. For a derivative of the Jacobian, return its "
-            "array of values, or todense(), in place of the Jacobian itself."
-        )
-    return tuple(values.shape[:split])
+from .marker import batch_shape, new_marker
 
 
 @jax.tree_util.register_pytree_node_class

@@ -12,7 +12,7 @@ from jax.experimental import sparse
 
 from .._errors import SparsityError
 from .._indexing import narrowed, sum_rows, take
-from .._pattern import Pattern
+from .._pattern import Pattern, is_sparse
 from .._space import cast, promote
 from .sparse import SparseOperator
 
@@ -31,7 +31,7 @@ def as_operator(matrix: Any, sparsity: Any = None) -> SparseOperator:
             indices are traced, as they are in an argument of `jit`. A nonzero outside it then
             raises at run time on the CPU, and makes the values NaN elsewhere.
     """
-    if not (scipy.sparse.issparse(matrix) or isinstance(matrix, sparse.BCOO | sparse.BCSR)):
+    if not is_sparse(matrix):
         raise SparsityError(
             f"as_operator takes a BCOO, BCSR or SciPy sparse matrix, not {type(matrix).__name__}. "
             "For a dense array, use lineax.MatrixLinearOperator."

@@ -12,7 +12,7 @@ from .._indexing import sum_rows, take
 from .._pattern import Pattern, transpose_order
 from .._space import cast, promote
 from .base import Operator, Signature
-from .batching import new_marker
+from .marker import new_marker
 
 
 class SparseOperator(Operator):

@@ -5,7 +5,7 @@ import jax
 
 from .._band import Band
 from .._operators import Operator, Signature
-from .._operators.batching import new_marker
+from .._operators.marker import new_marker
 from .._pattern import Pattern, full_band
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import sparse
 
 # Those whose `impl` is already plain JAX.
 _PLAIN = {
@@ -51,5 +50,7 @@ def _bcoo_product(eqn: Any, data: jax.Array, indices: jax.Array, dense: jax.Arra
 
 def _bcsr_product(eqn: Any, *operands: jax.Array) -> jax.Array:
     data, indices, indptr, dense = operands
+    from jax.experimental import sparse
+
     matrix = sparse.BCSR((data, indices, indptr), shape=eqn.params["lhs_spinfo"].shape).to_bcoo()
     return _bcoo_product(eqn, matrix.data, matrix.indices, dense)
