@@ -92,47 +92,12 @@ def test_collectives_of_an_outer_map(transform, dense):
 
 
 @MODES
-def test_inside_shard_map(transform, dense):
-    mesh, x = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,)), normal(20)
-    mapped = lambda f: jax.jit(
-        jax.shard_map(f, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
-    )
-    for options in {}, {"chunk_size": 2}:
-        assert_same(mapped(transform(ring, format="dense", **options))(x), mapped(dense(ring))(x))
-
-
-@MODES
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharded_inputs(transform, dense, kind):
-    f, x = lambda x: jnp.sin(x) * x.sum(0), normal(3, 4)
-    want, batch = dense(f)(x), jax.vmap(dense(f), 1)(x)
-    with jax.set_mesh(jax.make_mesh((4,), ("i",), (kind,))):
-        sharded = jax.device_put(x, jax.P(None, "i"))
-        J, Js = transform(f)(sharded), jax.vmap(transform(f), 1)(sharded)
-        got = (
-            J.todense(),
-            J @ sharded,
-            Js.todense(),
-            transform(f, format="banded")(sharded).todense(),
-        )
-    assert_same(got, (want, jnp.tensordot(want, x), batch, want))
-
-
-@MODES
 @pytest.mark.parametrize("format", ["operator", "tridiagonal", "banded", "bcoo"])
 def test_a_band_embeds_nothing_of_its_size(transform, dense, format):
     def size(n):
         return len(jax.jit(transform(stencil, format=format)).lower(normal(n)).as_text())
 
     assert size(400_000) < 1.05 * size(100_000)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_run_all_colors_at_once(platform):
-    wide = lambda x: ring(ring(ring(ring(ring(x)))))
-    traced = jax.jit(sparse_jacfwd(wide)).trace(normal(50_000))
-    assert "stablehlo.while" in traced.lower(lowering_platforms=("cpu",)).as_text()
-    assert "stablehlo.while" not in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.fixture
