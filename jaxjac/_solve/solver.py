@@ -95,7 +95,7 @@ def solve(operator: lx.AbstractLinearOperator, b: PyTree, *, throw: bool = True)
 
     Args:
         operator: Any lineax operator, or a batch of Jacobians.
-        b: A pytree that matches `operator.out_structure()`.
+        b: A pytree that matches `operator.out_structure()`. Integers and booleans are converted.
         throw: Whether a failure raises. If not, the solution is NaN.
     """
     if not isinstance(operator, lx.AbstractLinearOperator):
@@ -103,6 +103,7 @@ def solve(operator: lx.AbstractLinearOperator, b: PyTree, *, throw: bool = True)
             f"solve takes a lineax operator, not a {type(operator).__name__}. Wrap a sparse "
             "matrix with jaxjac.as_operator, or a dense one with lineax.MatrixLinearOperator."
         )
+    b = _without_integers(b, operator.out_structure())
     if not isinstance(operator, Operator):
         return _solve(operator, b, throw)
     outputs = operator._signature.outputs
@@ -112,6 +113,18 @@ def solve(operator: lx.AbstractLinearOperator, b: PyTree, *, throw: bool = True)
         return _solve(one, b, throw)
 
     return operator._map_with(solve_one, b, outputs, "out_structure")
+
+
+def _without_integers(b: PyTree, structure: PyTree) -> PyTree:
+    """b with the dtypes of `structure` for its integers and booleans. Other misfits stay."""
+
+    def convert(leaf: Any, like: jax.ShapeDtypeStruct) -> Any:
+        dtype = getattr(leaf, "dtype", type(leaf))
+        is_exact = any(jnp.issubdtype(dtype, kind) for kind in (jnp.integer, jnp.bool_))
+        return jnp.asarray(leaf, like.dtype) if is_exact else leaf
+
+    fits = jax.tree.structure(b) == jax.tree.structure(structure)
+    return jax.tree.map(convert, b, structure) if fits else b
 
 
 @eqx.filter_jit
