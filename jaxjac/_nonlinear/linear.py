@@ -13,7 +13,7 @@ import scipy.sparse
 
 from .._errors import SparsityError, warn
 from .._operators import Operator, SparseOperator
-from .._pattern import Pattern, union
+from .._pattern import Pattern
 from .._solve import SparseSolver
 from .._solve.assemble import assemble, signature_of
 from .._solve.choose import choose
@@ -82,12 +82,6 @@ class HessianSolver(SparseSolver):
     It is JᵀJ + Σ rᵢ ∇²rᵢ, and ∇²rᵢ joins only the unknowns that row i of J has.
     """
 
-    lacks_diagonal: bool = eqx.field(static=True)  # as a user's `SparseSolver` allows
-
-    def __init__(self, sparsity: Any, method: str, lacks_diagonal: bool = True):
-        super().__init__(sparsity, method)
-        self.lacks_diagonal = lacks_diagonal
-
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> State:
         if signature_of(operator).inputs.dtype.kind == "c":
             raise SparsityError(
@@ -95,9 +89,6 @@ class HessianSolver(SparseSolver):
                 "no complex matrix. Split the unknowns and residuals into real and imaginary parts."
             )
         jacobian = Pattern.from_matrix(self.sparsity)
-        m, n = jacobian.shape
-        if self.lacks_diagonal and m == n:
-            jacobian = union(jacobian, Pattern.banded(n, 0, 0))
         hessian = _gram(jacobian)
         if hessian is None:
             raise SparsityError(_too_dense(jacobian, f"more than {MAX_NNZ}"))
@@ -107,7 +98,7 @@ class HessianSolver(SparseSolver):
 
 
 class Refusal(SparseSolver):
-    """For an adjoint when detection has refused the function."""
+    """For an adjoint when no pattern could be found."""
 
     reason: str = eqx.field(static=True)
 

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._color import Coloring
 from .._errors import ModeError, SparsityError, warn
-from .._modes import first_supported
+from .._modes import first_supported, try_mode
 from .._pattern import Pattern
 from .._space import PyTree, is_inexact
 from .._trace import Call
 from .._transforms import jacobian_sparsity
 
-LARGE = 512  # rows and columns, from which a Jacobian that is a quarter full gets a warning
+LARGE = 512  # rows and columns, from which a quarter of the dense cost gets a warning
 
 
 class Jacobian(NamedTuple):
@@ -58,12 +59,13 @@ class Residual:
             return fn(y, args)
 
         inputs = jax.tree.map(_as_float, self.y0), arrays
+        call = Call.of(function, inputs, {}, 0, self.has_aux)
         if self.sparsity is None:
             pattern = jacobian_sparsity(function, *inputs, has_aux=self.has_aux, mode=mode)
-            _warn_if_dense(pattern)
+            _warn_if_dense(pattern, call)
             return pattern
         pattern = Pattern.from_matrix(self.sparsity)
-        traced, _ = first_supported(Call.of(function, inputs, {}, 0, self.has_aux), (mode,))
+        traced, _ = first_supported(call, (mode,))
         m, n = traced.derivative.outputs.size, traced.derivative.inputs.size
         if pattern.shape != (m, n):
             raise SparsityError(
@@ -80,11 +82,20 @@ def _as_float(leaf: Any) -> jax.Array:
     return jnp.asarray(leaf, dtype if is_inexact(dtype) else jnp.result_type(float))
 
 
-def _warn_if_dense(pattern: Pattern) -> None:
+def _warn_if_dense(pattern: Pattern, call: Call) -> None:
     m, n = pattern.shape
-    if min(m, n) >= LARGE and 4 * pattern.nnz >= m * n:
+    if min(m, n) < LARGE:
+        return
+    lengths = np.diff(pattern.indptr)
+    if 4 * pattern.nnz >= m * n:
         warn(
             f"The {m} × {n} Jacobian is {pattern.nnz / (m * n):.0%} full, so it is factored as a "
             "dense matrix. jaxjac.explain(fn, y0, args) shows what fills it. If it must be dense, "
             "call optimistix directly."
+        )
+    elif 4 * int(lengths.max()) >= n and try_mode(call, "rev") is None:
+        warn(
+            f"Residual {lengths.argmax()} depends on {lengths.max()} of the {n} unknowns, and the "
+            "function has no reverse mode, so it takes a forward pass for each of them. That costs "
+            "as much as a dense Jacobian. If a lax.while_loop is the cause, use lax.scan instead."
         )

@@ -6,12 +6,13 @@ from typing import Any
 import lineax as lx
 import optimistix as optx
 
-from .._errors import ModeError, SparsityError, warn
+from .._errors import ModeError, warn
+from .._pattern import Pattern, union
 from .._solve import SparseSolver
 from .._space import PyTree
+from .adapters import as_root_finder, with_forward_mode
 from .linear import HessianSolver, JacobianSolver, Refusal
 from .residual import Residual
-from .reverse import with_forward_mode
 from .slots import Slot, dense_part, is_open, replace_slots, slots_of
 
 _IMPLICIT = optx.ImplicitAdjoint()
@@ -45,6 +46,7 @@ def root_find(
         sparsity: The pattern of the Jacobian of `fn(y, args)` in `y`, in any form that
             `sparse_jacfwd` takes. By default it is detected. The other arguments are optimistix's.
     """
+    _check(solver, adjoint)
     residual = Residual(fn, y0, args, has_aux, sparsity, options)
     if isinstance(solver, optx.AbstractMinimiser):
         warn(
@@ -54,7 +56,11 @@ def root_find(
         )
     else:
         is_fit = isinstance(solver, optx.AbstractLeastSquaresSolver)
-        solver, options, adjoint = _sparsify(residual, solver, options, adjoint, is_fit)
+        sparse, options = _sparse_steps(residual, solver, options)
+        if is_fit and _can_differentiate_as_root(residual, solver, adjoint):
+            # optimistix gives a least-squares solver no tags.
+            sparse, is_fit, tags = as_root_finder(sparse), False, frozenset()
+        solver, adjoint = sparse, _sparse_adjoint(residual, solver, adjoint, is_fit)
     keywords: dict[str, Any] = {"has_aux": has_aux, "max_steps": max_steps, "throw": throw}
     return optx.root_find(fn, solver, y0, args, options, adjoint=adjoint, tags=tags, **keywords)
 
@@ -78,55 +84,83 @@ def least_squares(
     The arguments are those of `root_find`. `sparsity` is the pattern of the residuals' Jacobian;
     those of the damped system and of the Hessian follow from it.
     """
+    _check(solver, adjoint)
     residual = Residual(fn, y0, args, has_aux, sparsity, options)
-    solver, options, adjoint = _sparsify(residual, solver, options, adjoint, True)
+    sparse, options = _sparse_steps(residual, solver, options)
+    solver, adjoint = sparse, _sparse_adjoint(residual, solver, adjoint, is_fit=True)
     keywords: dict[str, Any] = {"has_aux": has_aux, "max_steps": max_steps, "throw": throw}
     return optx.least_squares(fn, solver, y0, args, options, adjoint=adjoint, tags=tags, **keywords)
 
 
-def _sparsify(
-    residual: Residual, solver: Any, options: Any, adjoint: optx.AbstractAdjoint, is_fit: bool
-) -> tuple[Any, Any, optx.AbstractAdjoint]:
-    """The solver, options and adjoint to use. A fit's adjoint solves with the Hessian."""
-    _check(solver, adjoint)
+def _sparse_steps(residual: Residual, solver: Any, options: Any) -> tuple[Any, Any]:
+    """The solver and the options to use."""
     if reason := dense_part(solver):
         warn(reason)
-    chosen = [slot.linear for slot in slots_of(solver) if isinstance(slot.linear, SparseSolver)]
     is_reversible = residual.may_reverse and isinstance(solver, optx.AbstractLeastSquaresSolver)
 
-    def for_steps(slot: Slot) -> lx.AbstractLinearSolver:
+    def replace(slot: Slot) -> lx.AbstractLinearSolver:
         if not is_open(slot):
             return slot.linear
         if not (residual.jacobian.has_forward_mode or is_reversible):
             raise ModeError(_NO_FORWARD_MODE)
         return slot.kind(residual.jacobian.sparsity, getattr(slot.linear, "method", "auto"))
 
-    def for_derivatives(slot: Slot) -> lx.AbstractLinearSolver:
-        if not is_open(slot):
-            return slot.linear
-        forward = chosen[0] if chosen else SparseSolver()
-        # A problem too large to factor is so for the adjoint too. But the Hessian of a
-        # tridiagonal Jacobian, say, is not tridiagonal.
-        carries_over = not is_fit or forward.method in ("iterative", "superlu")
-        method = getattr(slot.linear, "method", forward.method if carries_over else "auto")
-        if forward.sparsity is not None and residual.sparsity is None:
-            return (HessianSolver if is_fit else SparseSolver)(forward.sparsity, method)
-        try:
-            sparsity = residual.jacobian.sparsity
-        except SparsityError as error:
-            if residual.sparsity is not None:
-                raise
-            return Refusal(str(error))  # the steps can do without, and there may be no derivative
-        return (
-            HessianSolver(sparsity, method, False) if is_fit else JacobianSolver(sparsity, method)
-        )
-
-    solver = replace_slots(for_steps, solver)
+    solver = replace_slots(replace, solver)
     if is_reversible:
         options = {**options, "jac": "fwd"}  # "bwd" calls jax.jacrev, which is dense
         if not residual.jacobian.has_forward_mode:
             solver = with_forward_mode(solver, residual.jacobian.sparsity)
-    return solver, options, replace_slots(for_derivatives, adjoint)
+    return solver, options
+
+
+def _sparse_adjoint(residual: Residual, solver: Any, adjoint: Any, is_fit: bool) -> Any:
+    """The adjoint to use with the user's `solver`. A fit's solves with the Hessian."""
+    # A problem too large to factor is so for the adjoint too. But the Hessian of a tridiagonal
+    # Jacobian, say, is not tridiagonal.
+    method = _chosen(solver).method
+    method = method if not is_fit or method in ("iterative", "superlu") else "auto"
+
+    def replace(slot: Slot) -> lx.AbstractLinearSolver:
+        if not is_open(slot):
+            return slot.linear
+        sparsity = _adjoint_sparsity(residual, solver)
+        if isinstance(sparsity, Exception):
+            return Refusal(str(sparsity))
+        kind = HessianSolver if is_fit else JacobianSolver
+        return kind(sparsity, getattr(slot.linear, "method", method))
+
+    return replace_slots(replace, adjoint)
+
+
+def _can_differentiate_as_root(residual: Residual, solver: Any, adjoint: Any) -> bool:
+    """Whether J is square and has a JVP, and the user has chosen no solver for the Hessian."""
+    if type(adjoint) is not optx.ImplicitAdjoint or not all(map(is_open, slots_of(adjoint))):
+        return False
+    sparsity = _adjoint_sparsity(residual, solver)
+    if isinstance(sparsity, Exception):
+        return False
+    m, n = Pattern.from_matrix(sparsity).shape
+    return m == n and (not residual.may_reverse or residual.jacobian.has_forward_mode)
+
+
+def _adjoint_sparsity(residual: Residual, solver: Any) -> Any:
+    """The Jacobian's pattern, or the error that stands in its way."""
+    if residual.sparsity is not None:
+        return residual.jacobian.sparsity
+    if (given := _chosen(solver).sparsity) is not None:
+        pattern = Pattern.from_matrix(given)
+        m, n = pattern.shape  # `SparseSolver` adds the diagonal, so the user may have left it out
+        return union(pattern, Pattern.banded(n, 0, 0)) if m == n else pattern
+    try:
+        return residual.jacobian.sparsity
+    except Exception as error:  # JAX has no one error for a function that has no derivative
+        return error  # the steps can do without, and no derivative may be asked for
+
+
+def _chosen(solver: Any) -> SparseSolver:
+    """The `SparseSolver` that the user gave for the steps, or else the default one."""
+    linears = (slot.linear for slot in slots_of(solver))
+    return next((x for x in linears if isinstance(x, SparseSolver)), SparseSolver())
 
 
 def _check(solver: Any, adjoint: Any) -> None:

@@ -18,6 +18,11 @@ def chain(y, p):
     return 0.7 * padded[2:] + padded[:-2] - 3 * y - 0.1 * y**3 + p
 
 
+def constrained(y, p):
+    """The chain, with a multiplier that holds its sum: one dense row and one dense column."""
+    return jnp.append(chain(y[:-1], p * jnp.cos(jnp.arange(y.size - 1))) + y[-1], y.sum() - 1)
+
+
 def smoothing(y, p, square=jnp.square):
     """Tall, with residuals that don't vanish, so that their curvature counts in the Hessian."""
     data = jnp.cos(jnp.arange(y.size, dtype=y.dtype))

@@ -20,6 +20,7 @@ from tests.nonlinear.problems import (
     NEWTON,
     TOLERANCES,
     chain,
+    constrained,
     grid_edges,
     has_dense_matrix,
     network,
@@ -67,6 +68,8 @@ class Subclass(optx.Newton):
     ],
 )
 def test_defaults_are_replaced_and_choices_kept(handed, kind):
+    if issubclass(kind, optx.AbstractLeastSquaresSolver):
+        handed = functools.partial(handed, call=jaxjac.least_squares)
     rebuilt = jax.tree.map(lambda x: x, kind(**TOLERANCES))  # as by passing through jit
     solver, adjoint = handed(rebuilt)
     assert type(solver) is kind
@@ -79,7 +82,8 @@ def test_defaults_are_replaced_and_choices_kept(handed, kind):
 
 def test_only_the_solvers_own_default_counts_as_one(handed):
     for chosen in lx.QR(), lx.AutoLinearSolver(well_posed=False):
-        solver, adjoint = handed(optx.GaussNewton(**TOLERANCES, linear_solver=chosen))
+        given = optx.GaussNewton(**TOLERANCES, linear_solver=chosen)
+        solver, adjoint = handed(given, call=jaxjac.least_squares)
         assert solver.descent.linear_solver == chosen
         assert adjoint.linear_solver.sparsity == BAND
 
@@ -116,7 +120,8 @@ def test_only_a_foreign_solver_gets_a_diagonal(handed):
 
 def test_the_scalar_solve_for_the_damping_is_left_alone(handed):
     given = optx.IndirectLevenbergMarquardt(**TOLERANCES)
-    assert handed(given)[0].descent.root_finder == given.descent.root_finder
+    solver, _ = handed(given, call=jaxjac.least_squares)
+    assert solver.descent.root_finder == given.descent.root_finder
 
 
 def test_traced_indices_warn_unless_a_pattern_is_given(handed):
@@ -160,6 +165,26 @@ def test_a_dense_jacobian_warns_or_is_refused(handed):
     _, adjoint = handed(optx.Newton(**TOLERANCES, linear_solver=GMRES), centered, np.zeros(20_000))
     with pytest.raises(SparsityError, match=r"(?s)max_nnz.*GMRES"):
         hessian_init(adjoint, 20_000)
+
+
+def test_a_dense_row_without_reverse_mode_warns(handed):
+    halve = lambda y: jax.lax.while_loop(lambda y: y[0] > 1, lambda y: y / 2, y)
+    handed(NEWTON, constrained, np.zeros(512))
+    with pytest.warns(SparsityWarning, match="Residual 511 depends on 512 .* no reverse mode"):
+        handed(NEWTON, lambda y, p: constrained(halve(y), p), np.zeros(512))
+
+
+def test_a_root_is_differentiated_with_the_jacobian_where_that_is_the_same(handed):
+    solver, adjoint = handed(LM)
+    assert isinstance(solver, optx.AbstractRootFinder)
+    assert type(adjoint.linear_solver) is linear.JacobianSolver
+    reverse_only = lambda y, p: reverse_square(y) - p
+    for solver, _ in (
+        handed(LM, smoothing),
+        handed(LM, adjoint=optx.ImplicitAdjoint(lx.CG(**TOLERANCES))),
+        handed(LM, reverse_only, options={"jac": "bwd"}),
+    ):
+        assert isinstance(solver, optx.AbstractLeastSquaresSolver)
 
 
 def test_a_dense_row_matters_only_to_the_hessian(handed):

@@ -17,6 +17,7 @@ from tests.nonlinear.problems import (
     TOLERANCES,
     chain,
     close,
+    constrained,
     grid_edges,
     has_dense_matrix,
     network,
@@ -96,6 +97,39 @@ def test_chord_differentiated_through_its_steps():
     slope, y = sparse_run(jax.grad(total, has_aux=True), 1.0)
     residual, matrix = jax.jit(lambda y: (chain(y, 1.0), jax.jacfwd(chain)(y, 1.0)))(y)
     close((residual, slope), (np.zeros(N), -np.linalg.solve(matrix, np.ones(N)).sum()))
+
+
+@pytest.mark.once
+def test_a_root_by_dogleg_with_a_dense_row():
+    def total(p):
+        y = jaxjac.root_find(constrained, optx.Dogleg(**TOLERANCES), jnp.zeros(N), p).value
+        return y @ y, y
+
+    slope, y = sparse_run(jax.grad(total, has_aux=True), 1.0)
+    both = jax.jit(lambda y: (constrained(y, 1.0), jax.jacfwd(constrained, (0, 1))(y, 1.0)))
+    residual, partials = both(y)
+    close((residual, slope), (np.zeros(N), -2 * np.dot(y, np.linalg.solve(*partials))))
+
+
+@pytest.mark.once
+def test_a_minimum_is_not_taken_for_a_root():
+    fn, solver = lambda y, p: (y**2 + p, y), optx.LevenbergMarquardt(1e-6, 1e-6)
+
+    def solve(library):
+        one = lambda p: library.root_find(fn, solver, 1.0, p, has_aux=True, throw=False)
+        found = eqx.filter_jit(eqx.filter_vmap(one))(jnp.array([-4.0, 1.0]))
+        is_root = found.result == optx.RESULTS.successful
+        return is_root, found.value, found.aux, found.stats, found.state[1]
+
+    got = solve(jaxjac)
+    assert got[0].tolist() == [True, False]
+    close(got, solve(optx), 1e-6)
+
+
+def test_a_function_without_a_derivative():
+    fn = lambda y, p: jax.pure_callback(np.cos, jax.typeof(y), y)
+    solver, options = optx.Bisection(rtol=1e-4, atol=1e-4), {"lower": 0, "upper": 2}
+    close(jaxjac.root_find(fn, solver, 1.0, options=options).value, np.pi / 2, 1e-3)
 
 
 @pytest.mark.once

@@ -1,4 +1,4 @@
-"""Least squares for functions that have only reverse mode, as with a `custom_vjp`."""
+"""Solvers around the user's least-squares solver, where optimistix's own way would be dense."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ MANY = 128  # passes; so many, for a quarter of the rows or more, get a warning
 
 
 def with_forward_mode(solver: Any, sparsity: Pattern | Coloring) -> "_Reversed":
-    """A solver that can take `jac="fwd"` for such a function."""
+    """A solver that can take `jac="fwd"` for a function that calls a `custom_vjp`."""
     is_usable = isinstance(sparsity, Coloring) and sparsity.mode == "rev"
     coloring: Any = sparsity if is_usable else color(Pattern.from_matrix(sparsity), "rev")
     passes, (m, n) = coloring.num_colors, coloring.pattern.shape
@@ -28,6 +28,40 @@ def with_forward_mode(solver: Any, sparsity: Pattern | Coloring) -> "_Reversed":
             "custom_vjp functions a custom_jvp rule instead."
         )
     return _Reversed(solver.rtol, solver.atol, solver.norm, solver, coloring)
+
+
+def as_root_finder(solver: Any) -> "_RootFinder":
+    """A solver that takes the same steps, and whose root is differentiated with J.
+
+    optimistix would solve with the Hessian, which at a root is JᵀJ. That gives the same derivative,
+    but one long row makes it dense, and its condition number is the square of J's.
+    """
+    return _RootFinder(solver.rtol, solver.atol, solver.norm, solver)
+
+
+class _RootFinder(optx.AbstractRootFinder):
+    """Stops where `solver` does, if that is a root. As in optimistix, the state is (its own, f)."""
+
+    rtol: float
+    atol: float
+    norm: Callable[[PyTree], Any]
+    solver: optx.AbstractLeastSquaresSolver
+
+    def init(self, fn: Any, y: PyTree, args: PyTree, *rest: Any) -> Any:
+        return self.solver.init(fn, y, args, *rest), fn(y, args)[0]
+
+    def step(self, fn: Any, y: PyTree, args: PyTree, options: Any, state: Any, tags: Any) -> Any:
+        new_y, inner, aux = self.solver.step(fn, y, args, options, state[0], tags)
+        return new_y, (inner, fn(y, args)[0]), aux
+
+    def terminate(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        is_minimum, result = self.solver.terminate(fn, y, args, options, state[0], tags)
+        return is_minimum & (self.norm(state[1]) < self.atol), result
+
+    def postprocess(
+        self, fn: Any, y: PyTree, aux: PyTree, args: PyTree, options: Any, state: Any, *rest: Any
+    ) -> Any:
+        return self.solver.postprocess(fn, y, aux, args, options, state[0], *rest)
 
 
 class _Reversed(optx.AbstractLeastSquaresSolver):
