@@ -1,6 +1,8 @@
 """Parameter Jacobians, Gramians and Jacobian descent, beside plain JAX.
 
-Usage: python -m benchmarks.parameters [mlp | unfactored | tasks | columns | spline | published ...]
+Usage: python -m benchmarks.parameters [part ...]
+
+The parts are mlp, unfactored, leaves, tasks, columns, spline and published.
 
 Each time is the median of runs that take turns. Memory is a compiled program's temporary memory.
 """
@@ -101,15 +103,43 @@ def mlp():
     print(f"  {max(seconds[1:]) / seconds[0]:.1f} times a plain gradient at most")
 
 
+def beside_concatenation(name, model, params, *shape):
+    title, loss = f"Gramian of {name}, batch 64", classifier(model)
+    seconds, memory = compare(title, gramians(loss), params, labeled(64, *shape))
+    print(f"  gram(): {seconds[2] / seconds[0]:.0%} of concatenation's time, ", end="")
+    print(f"and {memory[2] / memory[0]:.1%} of its memory")
+
+
 def unfactored():
     def convolutional(kernels, x):
         for kernel in kernels:
             x = jnp.tanh(lax.conv(x[None], kernel, (1, 1), "SAME")[0])
         return x.mean((1, 2))
 
-    def gated(gates, x):
-        for gate in gates:
-            x = jnp.tanh((gate * x).sum(1))
+    def waves(frequencies, x):
+        return sum(jnp.sin(w * x) for w in frequencies).reshape(10, -1).mean(1)
+
+    def gated(gains, x):
+        """The worst case: what the backward pass keeps is twice the size of the Jacobian."""
+        for gain in gains:
+            x = x + jnp.tanh(gain * x) / 10
+        return x.reshape(10, -1).mean(1)
+
+    widths = itertools.pairwise([3, 64, 64, 64, 64, 10])
+    kernels = [normal(q, p, 3, 3, fan_in=9 * p) for p, q in widths]
+    name = "five 3 × 3 convolutions of 64 channels on 8 × 8 images"
+    beside_concatenation(name, convolutional, kernels, 3, 8, 8)
+    vectors = list(normal(20, 5000))
+    beside_concatenation("20 elementwise leaves of 5,000, side by side", waves, vectors, 5000)
+    beside_concatenation("20 elementwise leaves of 5,000, in a chain", gated, vectors, 5000)
+
+
+def leaves():
+    """Summing leaf by leaf takes many small operations, and concatenation one large one."""
+
+    def residual(params, x):
+        for w, b in params:
+            x = x + jnp.tanh(x @ w + b) / 10
         return x[:10]
 
     def recurrent(params, xs):
@@ -118,29 +148,11 @@ def unfactored():
             last, xs = lax.scan(step, jnp.zeros(len(hidden)), xs)
         return last[:10]
 
-    widths = itertools.pairwise([3, 64, 64, 64, 64, 10])
-    cases = {
-        "five 3 × 3 convolutions of 64 channels on 8 × 8 images": (
-            convolutional,
-            [normal(q, p, 3, 3, fan_in=9 * p) for p, q in widths],
-            (3, 8, 8),
-        ),
-        "three scanned RNNs of width 128, 8 steps": (
-            recurrent,
-            [tuple(normal(2, 128, 128, fan_in=256)) for _ in range(3)],
-            (8, 128),
-        ),
-        "100 leaves of 48 × 48, used elementwise": (
-            gated,
-            list(normal(100, 48, 48, fan_in=48)),
-            (48,),
-        ),
-    }
-    for name, (model, params, shape) in cases.items():
-        title, loss = f"Gramian of {name}, batch 64", classifier(model)
-        seconds, memory = compare(title, gramians(loss), params, labeled(64, *shape))
-        print(f"  gram(): {seconds[2] / seconds[0]:.0%} of concatenation's time, ", end="")
-        print(f"and {memory[2] / memory[0]:.0%} of its memory")
+    beside_concatenation(
+        "a residual net of width 32, 200 leaves", residual, layers(*[32] * 101), 32
+    )
+    cells = [tuple(normal(2, 128, 128, fan_in=256)) for _ in range(3)]
+    beside_concatenation("three scanned RNNs of width 128, 8 steps", recurrent, cells, 8, 128)
 
 
 def tasks():
@@ -210,7 +222,9 @@ def published():
         print(f"  {name:12}", *(f"{x:7.4f}" for x in update))
 
 
-PARTS = {part.__name__: part for part in (mlp, unfactored, tasks, columns, spline, published)}
+PARTS = {
+    part.__name__: part for part in (mlp, unfactored, leaves, tasks, columns, spline, published)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

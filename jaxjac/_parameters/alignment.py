@@ -122,7 +122,9 @@ def _axis(op: Op, i: int, tag: Aligned) -> int | None:
         # The slices stay whole in the axis that has as many elements ahead of it.
         before = math.prod(shape[:axis])
         fits = lambda a: math.prod(op.shape[:a]) == before and op.shape[a] % tag.count == 0
-        return None if params["dimensions"] else next(filter(fits, range(len(op.shape))), None)
+        if params["dimensions"] or 0 in shape:
+            return None
+        return next(filter(fits, range(len(op.shape))), None)
     new: int | None = None
     if name in _ELEMENTWISE and len(op.outputs) == 1:
         new = axis
@@ -181,12 +183,8 @@ def _indexed_axis(op: Op, i: int, axis: int) -> int | None:
         pieces, window, narrow = op.shape, numbers.offset_dims, numbers.collapsed_slice_dims
         batch = numbers.start_indices_batching_dims
     else:
-        pieces, window, narrow = (
-            _shape(op, 2),
-            numbers.update_window_dims,
-            numbers.inserted_window_dims,
-        )
-        batch = numbers.scatter_indices_batching_dims
+        pieces, window = _shape(op, 2), numbers.update_window_dims
+        narrow, batch = numbers.inserted_window_dims, numbers.scatter_indices_batching_dims
     listed = _others(len(pieces), window)
     wide = _others(len(_shape(op, 0)), (*narrow, *numbers.operand_batching_dims))
     whole, parts = [*wide, *numbers.operand_batching_dims], [*window, *(listed[a] for a in batch)]

@@ -23,6 +23,8 @@ class Block(eqx.Module):
     values: jax.Array | None  # (n, o, size)
     terms: tuple[Term, ...]
     size: int = eqx.field(static=True)
+    turn: int = eqx.field(static=True, default=0)  # its place in the order of the backward pass
+    elementwise: bool = eqx.field(static=True, default=False)  # whether `values` are cheap to delay
 
     @property
     def kind(self) -> str:
@@ -45,30 +47,29 @@ class Block(eqx.Module):
         """The values, or 0 for a leaf that isn't used."""
         return sum(term.dense() for term in self.terms) if self.values is None else self.values
 
-    def gram(self, n: int, o: int) -> Any:
-        """(n, o, n, o), by the way that costs least."""
-        if self.kind == "zero":
-            return 0
-        rows, terms = n * o, self.terms
+    def gram(self, rows: int) -> jax.Array:
+        """The inner products of its n o rows, by the way that costs least."""
+        terms = self.terms
         forming = sum(PASS if t.is_sparse else PASS + t.rank for t in terms) * rows * self.size
         costs = {Block._gram_of_dense: forming + rows**2 * self.size}
         if len({term.layout for term in terms}) == 1:
             pairs = itertools.product(terms, repeat=2)
             costs[Block._gram_of_factors] = sum(itertools.starmap(_inner_cost, pairs))
         if self.kind == "sparse":
-            costs[Block._gram_by_rows] = forming / 4 + PASS * rows * sum(
-                t.right.size for t in terms
-            )
-        return min(costs, key=costs.__getitem__)(self)
+            entries = sum(term.right.size for term in terms)
+            costs[Block._gram_by_rows] = forming // 4 + PASS * rows * entries
+        return min(costs, key=costs.__getitem__)(self).reshape(rows, rows)
 
     def _gram_of_dense(self) -> jax.Array:
-        values = self.dense()
-        return einsum("nop,mrp->nomr", values, values)
+        rows = lax.collapse(self.dense(), 0, 2)
+        return einsum("ip,jp->ij", rows, rows)
 
     def _gram_of_factors(self) -> Any:
         return sum(itertools.starmap(_inner, itertools.product(self.terms, repeat=2)))
 
     def _gram_by_rows(self) -> jax.Array:
+        """The sparse rows times one sample's dense rows at a time."""
+
         def of_sample(sample: Block) -> jax.Array:
             return jax.vmap(self.mv)(jax.tree.map(lambda x: x[None], sample).dense()[0])
 
@@ -123,8 +124,17 @@ class Blocks(eqx.Module):
 
     def gram(self) -> jax.Array:
         n, o = self.n, self.o
-        grams = (block.gram(n, o) for block in self.blocks)
-        return sum(grams, jnp.zeros((n, o, n, o), self.dtype)).reshape(n * o, n * o)
+        total = jnp.zeros((n * o, n * o), self.dtype)
+        delay = 2 * sum(block.size for block in self.blocks if block.elementwise) > self.shape[1]
+        for block in sorted(self.blocks, key=lambda block: block.turn):
+            if delay and block.elementwise:
+                # XLA starts all that it can at once, and would hold all such blocks. This makes
+                # each wait for the sum so far, and changes only rows whose products are NaN anyway.
+                lost = jnp.isnan(total.diagonal()).reshape(n, o, 1)
+                block = Block(jnp.where(lost, jnp.nan, block.dense()), (), block.size)
+            if block.kind != "zero":
+                total += block.gram(n * o)
+        return total
 
     def normal(self) -> jax.Array:
         m, size = self.shape
@@ -144,20 +154,15 @@ class Blocks(eqx.Module):
 
     def entries(self) -> tuple[jax.Array, jax.Array]:
         """The columns and values in each row of the sparse blocks. Columns may repeat."""
-        none = self.n, self.o, 0
-        positions, values = (
-            [jnp.zeros(none, index_dtype(self.shape[1]))],
-            [jnp.zeros(none, self.dtype)],
-        )
+        none, dtype = (self.n, self.o, 0), index_dtype(self.shape[1])
+        positions, values = [jnp.zeros(none, dtype)], [jnp.zeros(none, self.dtype)]
         for start, block in zip(self.starts, self.blocks, strict=True):
             for term in block.terms if block.kind == "sparse" else ():
                 where, entries = term.entries()
-                positions.append(start + where.astype(positions[0].dtype))
+                positions.append(start + where.astype(dtype))
                 values.append(entries)
-        shape = self.shape[0], sum(x.shape[2] for x in values)
-        return jnp.concatenate(positions, 2).reshape(shape), jnp.concatenate(values, 2).reshape(
-            shape
-        )
+        join = lambda parts: lax.collapse(jnp.concatenate(parts, 2), 0, 2)
+        return join(positions), join(values)
 
     def without_sparse(self) -> tuple["Blocks", np.ndarray]:
         """The blocks that are neither sparse nor zero, and their columns."""
@@ -189,17 +194,13 @@ class Blocks(eqx.Module):
             if block.values is not None:
                 slots.append(jnp.stack([store(block.values) + local, jnp.ones_like(local)]))
             for term in block.terms:
-                (i, j), k = (
-                    term.layout.locate(local),
-                    np.arange(term.rank, dtype=local.dtype)[:, None],
-                )
+                i, j = term.layout.locate(local)
                 if term.is_sparse:
-                    hit = (
-                        term.left[..., None]
-                        == jnp.where(inside, i, -1).astype(term.left.dtype)[None, None]
-                    )
+                    wanted = jnp.where(inside, i, -1).astype(term.left.dtype)
+                    hit = term.left[..., None] == wanted[None, None]
                     total += jnp.where(hit, term.right[..., j[0]], 0).sum(2)
                 else:
+                    k = np.arange(term.rank, dtype=local.dtype)[:, None]
                     i, j = i + k * term.layout.p, j + k * term.layout.q
                     slots.append(jnp.stack([store(term.left) + i, store(term.right) + j]))
             if slots:

@@ -66,9 +66,9 @@ def jac_to_grad(jacobian: PyTree, aggregator: Aggregator, *, key: Any = None) ->
         parts = zip(outputs.bounds, outputs.leaves, strict=True)
         return pull_back(J, [weights[slice(*ends)].reshape(y.shape) for ends, y in parts])
 
-    return (jacobian if isinstance(jacobian, SampleJacobian) else _from_leaves(jacobian))._map(
-        update
-    )
+    if not isinstance(jacobian, SampleJacobian):
+        jacobian = _from_leaves(jacobian)
+    return jacobian._map(update)
 
 
 def aggregated_grad(

@@ -28,7 +28,7 @@ class Side(NamedTuple):
         return Side(matrix, wide)
 
     def residual(self, x: jax.Array, damping: jax.Array, b: Any, g: Any) -> jax.Array:
-        """Aᵀ (b - A x) + g - damping x. With AᵀA never formed, it keeps the digits that that loses."""
+        """Aᵀ (b - A x) + g - damping x. It keeps the digits that forming AᵀA loses."""
         matrix = self.matrix
         if self.wide:
             return g - matrix.mv_parts(matrix.rmv_parts(x)) - damping * x
@@ -58,7 +58,7 @@ def cholesky(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> tuple[jax.
 
 
 def svd(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> jax.Array:
-    """The solution by QR and the SVD of its triangle, without the singular values lost to rounding."""
+    """The solution by QR and the triangle's SVD, without the singular values lost to rounding."""
     size, triangle = len(g), _triangle(side, b)
     finite = jnp.isfinite(triangle).all()  # LAPACK's SVD may not return from other numbers
     u, s, vt = jnp.linalg.svd(jnp.where(finite, triangle[:size, :size], 0))

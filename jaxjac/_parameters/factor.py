@@ -15,15 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._detect import primitives
 from .._space import cast, is_inexact
 from .._trace import Op
 from . import moves
 from .blocks import Block
-from .pullback import Pullback
+from .pullback import Pullback, is_plain_scan
 from .terms import Term
 
 SAVING = 2  # terms take more operations than a dense block, so they must be this many times smaller
-_SAME_ORDER = "reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy", "name"
+LAYERS = 64  # the longest stack that is cut into a block for each layer
+_JOINS = {"concatenate": "dimension", "stack": "axis"}
+# Where one of these keeps the number of elements, it keeps their order too.
+_SAME_ORDER = {
+    *("reshape", "squeeze", "broadcast_in_dim", "reduce_sum"),
+    *("convert_element_type", "copy", "name"),
+}
 
 
 class _Unrecognized(Exception):
@@ -41,26 +48,35 @@ def factor(pullback: Pullback, seeds: jax.Array, dtype: Any) -> tuple[Block, ...
     needed = (u for v, plan in plans.items() for u in ([v] if plan is None else plan))
     values = flat.evaluate(needed, seeds)
 
-    def block(v: int) -> Block:
+    made = {v: number for number, op in enumerate(flat.program.ops) for v in op.outputs}
+    turns = {v: turn for turn, v in enumerate(sorted(stretches, key=lambda v: made.get(v, -1)))}
+
+    def blocks(v: int) -> list[Block]:
         size = flat.types[v].size
         if plans[v] is not None:
-            return Block(None, _Walk(flat, values.__getitem__, dtype).block(v, count), size)
-        rows = cast(values[v], dtype).reshape(len(values[v]), size)
-        return Block(jnp.broadcast_to(rows, (count, size)), (), size)
+            layers = _Walk(flat, values.__getitem__, dtype).layers(v, count)
+            return [Block(None, terms, size // len(layers), turns[v]) for terms in layers]
+        rows = jnp.broadcast_to(cast(values[v], dtype).reshape(len(values[v]), size), (count, size))
+        return [Block(rows, (), size, turns[v], _is_elementwise(flat, v))]
 
-    return tuple(block(v) for v in stretches if flat.types[v].size)
+    return tuple(block for v in stretches if flat.types[v].size for block in blocks(v))
 
 
 def _stretches(pullback: Pullback, v: int) -> list[int]:
     """The parts of a gradient that lie end to end, as for a vector that the model unravels."""
     op = pullback.makers.get(v)
-    if (
-        op
-        and op.name in ("concatenate", "stack")
-        and not op.params.get("dimension", op.params.get("axis"))
-    ):
+    if op and op.name in _JOINS and op.params[_JOINS[op.name]] == 0:
         return [part for u in op.inputs for part in _stretches(pullback, u)]
     return [v]
+
+
+def _is_elementwise(pullback: Pullback, v: int) -> bool:
+    """Whether the last operation that does any work on `v` is elementwise."""
+    op = pullback.makers.get(v)
+    if op and op.name in (*_SAME_ORDER, "dynamic_slice"):
+        sums = op.name == "reduce_sum" and pullback.types[op.inputs[0]].size > op.types[0].size
+        return not sums and _is_elementwise(pullback, op.inputs[0])
+    return op is not None and op.name in primitives.ELEMENTWISE
 
 
 def _operands(pullback: Pullback, v: int, count: int, dtype: Any) -> set[int] | None:
@@ -69,11 +85,12 @@ def _operands(pullback: Pullback, v: int, count: int, dtype: Any) -> set[int] | 
 
     def read(u: int) -> jax.Array:
         operands.add(u)
-        like = pullback.types[u]
-        return jnp.zeros((count if u in pullback.seeded else 1, *like.shape), like.dtype)
+        like, seeds = pullback.types[u], count if u in pullback.seeded else 1
+        steps = [pullback.loops[u].params["length"]] if u in pullback.loops else []
+        return jnp.zeros((seeds, *steps, *like.shape), like.dtype)
 
     with contextlib.suppress(_Unrecognized):
-        terms = jax.eval_shape(lambda: _Walk(pullback, read, dtype).block(v, count))
+        terms = sum(jax.eval_shape(lambda: _Walk(pullback, read, dtype).layers(v, count)), ())
         stored = sum(term.right.size + (not term.is_sparse) * term.left.size for term in terms)
         if SAVING * stored <= count * pullback.types[v].size:
             return operands
@@ -85,15 +102,26 @@ class _Walk:
 
     def __init__(self, pullback: Pullback, read: Callable[[int], jax.Array], dtype: Any):
         self.pullback, self.read, self.dtype = pullback, read, dtype
-        self.budget = 8 * len(pullback.program.ops) + 8  # paths can multiply where they rejoin
+        self.budget = 8 * len(pullback.makers) + 8  # paths can multiply where they rejoin
 
-    def block(self, v: int, count: int) -> tuple[Term, ...]:
-        return moves.merged(self.terms(v, 0), count)
+    def layers(self, v: int, count: int) -> list[tuple[Term, ...]]:
+        """The terms of `v` or, for weights that are stacked and scanned over, of each layer."""
+        op = self.pullback.makers.get(v)
+        if op and is_plain_scan(op) and 0 < op.params["length"] <= LAYERS:
+            j = op.outputs.index(v)
+            if j >= len(op.params["carried"]):
+                walks = map(self._in_step, range(op.params["length"]))
+                return [moves.merged(w.terms(op.bodies[0].outputs[j], 0), count) for w in walks]
+        return [moves.merged(self.terms(v, 0), count)]
 
-    def terms(self, v: int, depth: int) -> list[Term]:
+    def terms(self, v: int, depth: int, less: int | None = None) -> list[Term]:
+        """Those of `v` or, if that is the sum of `less` and others, those of the others."""
         found, pending = [], [v]
         while pending:  # sums are as long as an unrolled loop, so they don't recurse
             v, self.budget = pending.pop(), self.budget - 1
+            if v == less:
+                less = None
+                continue
             op, like = self.pullback.makers.get(v), self.pullback.types[v]
             if self.pullback.is_zero(v) or not like.size:
                 continue
@@ -107,6 +135,8 @@ class _Walk:
                 if term is None:
                     raise _Unrecognized
                 found.append(term)
+        if less is not None:
+            raise _Unrecognized
         return found
 
     def _through(self, op: Op, v: int, terms: Callable[[int], list[Term]]) -> Iterator[Term | None]:
@@ -125,13 +155,15 @@ class _Walk:
             starts = jnp.stack(jnp.broadcast_arrays(*map(self.read, inputs[2:])), -1)
             numbers = lax.ScatterDimensionNumbers(axes, (), axes)
             yield moves.scattered(op.shape, starts, self._numbers(inputs[1]), numbers, True)
+        elif name == "scan":
+            yield from self._accumulated(op, op.outputs.index(v), terms)
         elif name == "transpose":
             for term in terms(inputs[0]):
                 yield moves.transposed(term, shapes[0], params["permutation"])
-        elif name in (*_SAME_ORDER, "reduce_sum") and self._keeps_size(op, inputs[0]):
-            yield from (
-                [None] if params.get("dimensions") and name == "reshape" else terms(inputs[0])
-            )
+        elif name == "reshape" and params["dimensions"]:  # it transposes too
+            raise _Unrecognized
+        elif name in _SAME_ORDER and self._keeps_size(op, inputs[0]):
+            yield from terms(inputs[0])
         elif name == "neg":
             for term in terms(inputs[0]):
                 yield moves.scaled(term, jnp.array(-1, self.dtype), op.shape, operator.mul)
@@ -147,7 +179,29 @@ class _Walk:
             for u, corner in self._placements(op, v):
                 shape, target = self.pullback.types[u].shape, self.pullback.types[v].shape
                 widths = [(c, t - s - c) for c, s, t in zip(corner, shape, target, strict=True)]
-                yield from (moves.padded(term, shape, widths) for term in terms(u))
+                try:
+                    inner = terms(u)
+                except _Unrecognized:  # it may be a small part, such as a spline's end
+                    inner = [moves.whole(self._numbers(u))]
+                yield from (moves.padded(term, shape, widths) for term in inner)
+
+    def _accumulated(self, op: Op, j: int, terms: Callable[[int], list[Term]]) -> list[Term]:
+        """The terms of a carry that each step only adds to, as for the weights of an RNN."""
+        body, i = op.bodies[0], op.params["constants"] + j
+        if not is_plain_scan(op) or i >= op.params["xs"] or not op.params["length"]:
+            raise _Unrecognized
+        if body.inputs[i] not in self.pullback.loops:  # a scan within a scan
+            raise _Unrecognized
+
+        def of_step(step: jax.Array) -> list[Term]:
+            return self._in_step(step).terms(body.outputs[j], 0, less=body.inputs[i])
+
+        steps = jax.vmap(of_step, out_axes=1)(jnp.arange(op.params["length"]))
+        return terms(op.inputs[i]) + jax.tree.map(lambda x: lax.collapse(x, 1, 3), steps)
+
+    def _in_step(self, step: Any) -> "_Walk":
+        read = lambda u: self.read(u)[:, step] if u in self.pullback.loops else self.read(u)
+        return _Walk(self.pullback, read, self.dtype)
 
     def _placements(self, op: Op, v: int) -> list[tuple[int, Any]]:
         """For an operation that pads, cuts or joins: where each operand's corner lands in `v`."""

@@ -4,8 +4,8 @@ Every method solves one equation, for a matrix A that is J or its transpose:
 
     (AᵀA + damping) x = Aᵀ b + g
 
-With A = J and g = 0, x is the answer. With A = Jᵀ and b = 0, Jᵀ x is: the smaller side for a wide J.
-Derivatives need the case b = 0 too.
+With A = J and g = 0, x is the answer. With A = Jᵀ and b = 0, Jᵀ x is: the smaller side for a
+wide J. Derivatives need the case b = 0 too.
 """
 
 import functools

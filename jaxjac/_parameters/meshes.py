@@ -36,7 +36,7 @@ def unravel_like(tree: PyTree, vector: jax.Array) -> PyTree:
     """Cut a vector into a pytree whose leaves have the types of `tree`'s, sharding included."""
 
     def typed(like: jax.Array, part: jax.Array) -> jax.Array:
-        sharding = jax.typeof(like).sharding
+        sharding, (part,) = jax.typeof(like).sharding, varying_like(like, [part])
         return jax.reshard(part, sharding) if any(sharding.spec) else part
 
     return jax.tree.map(typed, tree, Space.of(tree).unravel(_unsharded(vector)))

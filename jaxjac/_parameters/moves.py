@@ -35,7 +35,7 @@ def outer(x: jax.Array, y: jax.Array, dimension_numbers: Any) -> Term | None:
 def scattered(
     shape: tuple[int, ...], indices: jax.Array, updates: jax.Array, numbers: Any, clip: bool
 ) -> Term:
-    """The term of a `scatter_add` into zeros. Axes that each update covers whole go to the right."""
+    """The term of a `scatter_add` into zeros. Axes that each update covers whole go right."""
     narrow = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     wide = [axis for axis in range(len(shape)) if axis not in narrow]
     along = dict(zip(wide, numbers.update_window_dims, strict=True))  # the axis of the updates
@@ -67,6 +67,14 @@ def scattered(
     rows = ravel([where[axis] for axis in left], layout.sizes(left)) + jnp.zeros(grid, dtype)
     values = _grouped(updates, counted, [along[axis] for axis in right])
     return Term(rows.reshape(flat), jnp.where(kept.reshape(*flat, 1), values, 0), layout)
+
+
+def whole(array: jax.Array) -> Term:
+    """Any array as a sparse term that lists all of its rows."""
+    axes = tuple(range(array.ndim - 1))
+    layout = Layout(array.shape[1:], axes[:1], axes[1:])
+    rows = jnp.arange(layout.p, dtype=index_dtype(array.size))
+    return Term(rows[None], _grouped(array, layout.left, layout.right), layout)
 
 
 def transposed(term: Term, shape: tuple[int, ...], permutation: Sequence[int]) -> Term | None:

@@ -123,9 +123,8 @@ class SampleJacobian(_Rows):
         if all(map(eqx.is_array, jax.tree.leaves(self))):  # and not a tree of placeholders
             lines[0] += f", batch {self._batch}" if self._batch else ""
             leaves = jax.tree.leaves_with_path(inputs.structure)
-            for (path, leaf), blocks in zip(
-                leaves, _by_leaf(self, self._matrix.blocks), strict=True
-            ):
+            groups = _by_leaf(self, self._matrix.blocks)
+            for (path, leaf), blocks in zip(leaves, groups, strict=True):
                 kinds = ", ".join(dict.fromkeys(block.kind for block in blocks)) or "zero"
                 lines.append(f"  params{jax.tree_util.keystr(path)} {leaf.shape}: {kinds}")
         return "\n".join([*lines, ")"])
@@ -231,9 +230,8 @@ def _normal(J: SampleJacobian) -> jax.Array:
 @functools.partial(compiled, by_sample=True)
 def _columns(J: SampleJacobian, indices: jax.Array) -> jax.Array:
     m, size = J._matrix.shape
-    flat = indices.ravel().astype(
-        index_dtype(size) if indices.dtype.itemsize < 4 else indices.dtype
-    )
+    wide = indices.dtype if indices.dtype.itemsize >= 4 else index_dtype(size)
+    flat = indices.ravel().astype(wide)
     flat = jnp.where(flat < 0, flat + size, flat)
     valid = (flat >= 0) & (flat < size)
     columns = jnp.where(valid[None], J._matrix.columns(flat.astype(index_dtype(size))), jnp.nan)

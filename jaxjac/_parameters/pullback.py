@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from .._detect.linearity import linearity
 from .._space import Space
-from .._trace import Derivative, Op, Program, Side, execute
+from .._trace import Derivative, Op, Program, Side, bind, execute
 from .._trace.call import is_tracer
-from .._trace.convert import Converter
+from .._trace.convert import Converter, is_ref
 
 _CALLS = "remat2", "closed_call", "eval_jaxpr", "call"  # none has a derivative rule of its own
 _KEEP_ZEROS = "broadcast_in_dim", "convert_element_type", "reshape", "copy", "pvary", "reshard"
@@ -56,10 +57,14 @@ class Pullback:
     def seeded(self) -> set[int]:
         """The variables that may depend on the seed."""
         seeded = set(self.program.inputs)
-        for op in self.program.ops:
-            if op.eqn.effects or not seeded.isdisjoint(op.inputs):
-                seeded.update(op.outputs)
+        _spread(self.program, seeded)
         return seeded
+
+    @functools.cached_property
+    def loops(self) -> dict[int, Op]:
+        """For each variable directly inside an outermost scan, that scan."""
+        own = lambda body: (*body.inputs, *(v for op in body.ops for v in op.outputs))
+        return {v: op for op in filter(is_plain_scan, self.program.ops) for v in own(op.bodies[0])}
 
     def is_zero(self, v: int) -> bool:
         while v in self.makers and self.makers[v].name in _KEEP_ZEROS:
@@ -71,10 +76,26 @@ class Pullback:
         return bool(value == 0)
 
     def evaluate(self, variables: Iterable[int], seeds: jax.Array) -> dict[int, jax.Array]:
-        """Each variable for all seeds, along a new axis that has length one if they share it."""
+        """Each variable for all seeds, along a new axis that has length one if they share it.
+
+        One that is in `loops` has a further axis, for the steps.
+        """
         variables = sorted(set(variables))
-        program = Program.build(self.program.inputs, self.program.ops, variables)
-        run = lambda seed: execute(program, [seed], self.constants, {})
+
+        def widened(op: Op) -> Op:
+            inner = tuple(v for v in variables if self.loops.get(v) is op)
+            return dataclasses.replace(op, outputs=op.outputs + inner) if inner else op
+
+        def apply(op: Op, operands: list[Any]) -> list[Any]:
+            if not (extra := op.outputs[len(op.types) :]):
+                return bind(op, operands)
+            (body,) = op.bodies
+            body = Program.build(body.inputs, body.ops, body.outputs + extra)
+            return rescan(op, operands, lambda args: execute(body, args, self.constants, {}))
+
+        ops = list(map(widened, self.program.ops))
+        program = Program.build(self.program.inputs, ops, variables)
+        run = lambda seed: program.interpret([seed], self.constants.__getitem__, apply)
         axes = [0 if v in self.seeded and len(seeds) != 1 else None for v in variables]
         values = run(seeds[0]) if len(seeds) == 1 else jax.vmap(run, out_axes=axes)(seeds)
         return {
@@ -96,7 +117,39 @@ def inline(program: Program) -> Program:
                 add(op.bodies[0])
                 names.update(zip(op.outputs, renamed(op.bodies[0].outputs), strict=True))
             else:
-                ops.append(dataclasses.replace(op, inputs=renamed(op.inputs)))
+                bodies = tuple(map(inline, op.bodies))
+                ops.append(dataclasses.replace(op, inputs=renamed(op.inputs), bodies=bodies))
 
     add(program)
     return Program.build(program.inputs, ops, renamed(program.outputs))
+
+
+def is_plain_scan(op: Op) -> bool:
+    return op.name == "scan" and not any(is_ref(v.aval) for v in op.eqn.invars)
+
+
+def rescan(op: Op, operands: list[Any], body: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """Run a scan with another body, from all of one step's inputs to all of its outputs."""
+    first, last = op.params["constants"], op.params["xs"]
+
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(operands[:first] + carry + xs)
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {key: op.eqn.params[key] for key in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, operands[first:last], operands[last:], **options)
+    return carry + ys
+
+
+def _spread(program: Program, marked: set[int]) -> None:
+    """Mark each variable that may depend on a marked one."""
+    for op in program.ops:
+        if is_plain_scan(op):
+            body, count = op.bodies[0], -1
+            marked.update(u for u, v in zip(body.inputs, op.inputs, strict=True) if v in marked)
+            while count < (count := len(marked)):
+                _spread(body, marked)
+                carried = op.params["carried"]
+                marked.update(body.inputs[i] for i, j in carried if body.outputs[j] in marked)
+        if op.eqn.effects or not marked.isdisjoint(op.inputs):
+            marked.update(op.outputs)

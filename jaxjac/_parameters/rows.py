@@ -1,9 +1,9 @@
 """One row of the Jacobian of a vector of losses, with the work that all rows share set apart.
 
 The pullback is run for loss number `row`. Aligned variables (see `alignment`) are computed for all
-losses at once, without reading `row`, so a `vmap` over the rows computes them once. Where a sum over
-the batch makes a gradient, only that loss's slice is summed. That is the product of one sample's
-factors, which `factor` then recognizes.
+losses at once, without reading `row`, so a `vmap` over the rows computes them once. Where a sum
+over the batch makes a gradient, only that loss's slice is summed. That is the product of one
+sample's factors, which `factor` then recognizes.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from .alignment import (
     keeps_zero,
     summed_axes,
 )
-from .pullback import Pullback, inline
+from .pullback import Pullback, inline, rescan
 
 
 class _Value(NamedTuple):
@@ -38,7 +38,7 @@ def gradient_of(pullback: Pullback, ones: jax.Array, row: jax.Array) -> list[jax
     """The pullback of the unit vector `row`. `ones` has a one for each loss."""
     rows = _Rows(pullback, row)
     seed = _Value(ones, Aligned(0, 0, len(ones)) if len(ones) > 1 else Plain.MIXED)
-    return [rows.convert(x, Plain.MIXED) for x in rows.run(pullback.program, [seed])]
+    return [rows.convert(x, Plain.MIXED) for x in rows.run(inline(pullback.program), [seed])]
 
 
 class _Rows:
@@ -47,7 +47,7 @@ class _Rows:
 
     def run(self, program: Program, args: Sequence[_Value]) -> list[_Value]:
         constant = lambda v: _Value(self.pullback.constants[v], self._constant_tag(v))
-        return inline(program).interpret(args, constant, self._apply)
+        return program.interpret(args, constant, self._apply)
 
     def convert(self, value: _Value, tag: Tag) -> Any:
         """The array under a tag that is at least as general as its own."""
@@ -90,31 +90,21 @@ class _Rows:
         return lax.switch(args[0].array, list(map(branch, op.bodies)))
 
     def _scan(self, op: Op, args: list[_Value], tags: list[Tag]) -> list[Any]:
-        first, last = op.params["constants"], op.params["xs"]
-        inner = self._body_tags(op, [x.tag for x in args])[0]
-        carried = inner[first:last]
+        inner, last = self._body_tags(op, [x.tag for x in args])[0], op.params["xs"]
+        count = len(op.params["carried"])
 
-        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            values = map(_Value, carry + xs, inner[first:])
-            results = self.run(op.bodies[0], [*args[:first], *values])
-            return list(map(self.convert, results, carried)), [
-                y.array for y in results[len(carry) :]
-            ]
+        def body(arrays: list[Any]) -> list[Any]:
+            results = self.run(op.bodies[0], list(map(_Value, arrays, inner)))
+            return [*map(self.convert, results[:count], tags), *(y.array for y in results[count:])]
 
-        carry = list(map(self.convert, args[first:last], carried))
-        xs = [
-            self.convert(x, _shifted(tag, 1))
-            for x, tag in zip(args[last:], inner[last:], strict=True)
-        ]
-        options = {key: op.eqn.params[key] for key in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(step, carry, xs, **options)
-        return carry + ys
+        outer = inner[:last] + [_shifted(tag, 1) for tag in inner[last:]]
+        return rescan(op, list(map(self.convert, args, outer)), body)
 
     def _constant_tag(self, v: int) -> Tag:
         return Plain.ZERO if self.pullback.is_zero(v) else Plain.CONSTANT
 
     def _infer(self, program: Program, tags: Sequence[Tag]) -> list[Tag]:
-        return inline(program).interpret(tags, self._constant_tag, self._tags)
+        return program.interpret(tags, self._constant_tag, self._tags)
 
     def _tags(self, op: Op, tags: list[Tag]) -> list[Tag]:
         """The tags of an operation's results."""
@@ -130,7 +120,7 @@ class _Rows:
         return joined
 
     def _body_tags(self, op: Op, tags: list[Tag]) -> tuple[list[Tag], list[Tag]]:
-        """The tags of a scan's body's inputs, which hold in every step, and of the scan's results."""
+        """The tags of the body's inputs, which hold in every step, and of the scan's results."""
         first, last = op.params["constants"], op.params["xs"]
         inner = tags[:last] + [_shifted(tag, -1) for tag in tags[last:]]
         while True:

@@ -46,9 +46,8 @@ def sample_jacobian(fun: Callable[..., PyTree]) -> Callable[..., SampleJacobian]
             found.update(inputs=inputs, outputs=outputs)
             seeds = jnp.eye(outputs.size, dtype=outputs.dtype)
             rows = lambda seed: pullback(unravel_like(y, seed))
-            return factor(
-                Pullback.trace(rows, jnp.zeros(outputs.size, outputs.dtype)), seeds, dtype
-            )
+            traced = Pullback.trace(rows, jnp.zeros(outputs.size, outputs.dtype))
+            return factor(traced, seeds, dtype)
 
         blocks = jax.vmap(of_sample)(arrays)
         inputs, outputs = found["inputs"], found["outputs"]

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_seeds = itertools.count()
+rng = np.random.RandomState(0)  # conftest.py seeds it anew for each test
 
 
 def draw(*shape):
     """NumPy arrays, as making them compiles nothing."""
     scale = shape[-1] ** -0.5 if len(shape) > 1 and shape[-1] else 1
-    return scale * np.random.default_rng([len(shape), *shape, next(_seeds)]).normal(size=shape)
+    return scale * rng.normal(size=shape)
 
 
 def layers(*widths):
@@ -150,3 +150,70 @@ def several_outputs():
 
     params = {"used": layers(6, 8, 3), "unused": draw(3), "empty": draw(0, 2), "scale": 1.5}
     return fun, params, (draw(4, 6), draw(4))
+
+
+def stacked_layers():
+    def fun(p, x):
+        h = lax.scan(lambda h, w: (jnp.tanh(w @ h), None), x, p["stack"])[0]
+        # The carry is scaled as well as added to, so the sum over the steps is no plain sum.
+        decay = lambda w, _: (w * 0.5, jnp.sin(w @ h).sum())
+        return lax.scan(decay, p["decaying"], length=2)[1].sum()
+
+    return fun, {"stack": draw(2, 8, 8), "decaying": draw(9, 8)}, draw(3, 8)
+
+
+def interpolation():
+    def fun(p, x):
+        plane = jax.scipy.ndimage.map_coordinates(p[1], [9 * x, 7 * x**2], 1) + p[1][2, 1:3]
+        return jnp.interp(x, np.linspace(0.1, 0.9, 20), p[0]) * plane
+
+    return fun, [draw(20), draw(10, 8)], np.array([0.05, 0.3, 0.62, 0.97])
+
+
+def out_of_range():
+    def fun(p, i):
+        dropped = p[0].at[i].get(mode="fill", fill_value=0)
+        window = lax.dynamic_slice(p[2], (i[0], i[1]), (2, 2))
+        return jnp.sin(
+            dropped.sum() + p[1].T.at[:, i].get(mode="clip").sum() + window[0] @ window[1]
+        )
+
+    return (
+        fun,
+        [draw(12, 2), draw(12, 2), draw(9, 4)],
+        np.array([[0, 11], [12, -1], [-20, 3], [5, 5]]),
+    )
+
+
+def sliced():
+    def fun(w, x):
+        top, bottom = jnp.tanh(w[:9] @ x), -w[9:, 2:].T @ x[:7]
+        return jnp.sin(jnp.pad(w, ((0, 1), (0, 0))) @ x).sum() + top[:3].sum() * bottom.sum()
+
+    return fun, draw(16, 16), draw(3, 16)
+
+
+def as_matrix(jacobian, params):
+    """`jax.jacrev`'s pytree, flat."""
+    leaves, count = jax.tree.leaves(jacobian), len(jax.tree.leaves(params))
+    sizes = [np.size(x) for x in jax.tree.leaves(params)]
+    rows = []
+    for start in range(0, len(leaves), count):
+        blocks = [np.asarray(x, float) for x in leaves[start : start + count]]
+        height = sum(x.size for x in blocks) // sum(sizes)
+        rows.append([x.reshape(height, size) for x, size in zip(blocks, sizes, strict=True)])
+    return np.block(rows)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+
+
+def close(got, want, tolerance=1e-11):
+    assert np.shape(got) == np.shape(want)
+    np.testing.assert_allclose(got, want, 0, tolerance * abs(want).max(initial=0), equal_nan=False)
+
+
+def kinds(J):
+    """How each leaf is held, by the repr."""
+    return [line.partition("): ")[2] for line in repr(J).splitlines()[1:-1]]

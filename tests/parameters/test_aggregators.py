@@ -1,0 +1,159 @@
+"""The aggregators, against TorchJD's published values and their definitions."""
+
+import functools
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from scipy import optimize
+
+from jaxjac import SparsityError, aggregators
+
+from .models import close
+
+# The update (a, b, b) for J = [[-4, 1, 1], [6, 1, 1]].
+PUBLISHED = {
+    "UPGrad": (0.2929, 1.9004),
+    "DualProj": (0.5563, 1.1109),
+    "MGDA": (0, 1),
+    "PCGrad": (0.5848, 3.8012),
+    "CAGrad": (0.1835, 1.2041),
+    "IMTLG": (0.0767, 1),
+    "AlignedMTL": (0.2133, 0.9673),
+    "Mean": (1, 1),
+    "Sum": (2, 2),
+    "Constant": (8, 3),
+}
+ADAPTIVE = list(PUBLISHED)[:7]
+M = 6
+
+
+def make(name):
+    return getattr(aggregators, name)(*{"CAGrad": [0.5], "Constant": [[1, 2]]}.get(name, ()))
+
+
+@pytest.mark.parametrize("name", aggregators.__all__)
+def test_published_values(name):
+    J, (a, b) = np.array([[-4, 1, 1], [6, 1, 1]], np.float32), PUBLISHED[name]
+    weights = make(name)(J @ J.T)
+    assert weights.dtype == np.float32
+    np.testing.assert_allclose(np.array(weights) @ J, [a, b, b], 0, 1e-4)
+
+
+def jacobians():
+    rng = np.random.default_rng(0)
+    full = rng.normal(size=(4, M, 9))
+    return {
+        **dict(enumerate(full)),
+        "aligned": full[0] + 3,
+        "uneven": full[1] * np.logspace(-2, 1, M)[:, None],
+        "repeated": full[2][[0, 1, 2, 0, 1, 3]],
+        "zero row": full[3] * (np.arange(M) != 2)[:, None],
+        "opposed": np.concatenate([full[0, :3], -full[0, :3]]),
+        "rank two": rng.normal(size=(M, 2)),
+        "zero": np.zeros((M, 1)),
+    }
+
+
+JACOBIANS = jacobians()
+GRAMIANS = {case: J @ J.T for case, J in JACOBIANS.items()}
+GRAMIANS |= {"tiny": GRAMIANS[0] * 1e-280, "huge": GRAMIANS[0] * 1e280}
+GRAMIANS |= {"nan": GRAMIANS[0] + np.diag([np.nan, 0, 0, 0, 0, 0]), "inf": GRAMIANS[0] + np.inf}
+
+
+@functools.cache
+def weights_of(name):
+    """All cases in one `vmap`, so the bad ones must leave the others alone."""
+    weights = jax.jit(jax.vmap(make(name)))(np.stack(list(GRAMIANS.values())))
+    return dict(zip(GRAMIANS, np.array(weights), strict=True))
+
+
+def projection(J, u):
+    G = J @ J.T
+    root = np.linalg.cholesky(G / (G.trace() or 1) + 1e-4 * np.eye(M)).T
+    return (u + optimize.nnls(root, -root @ u)[0]) @ J
+
+
+def shortest_in_hull(J):
+    z = optimize.nnls(np.vstack([J.T, np.ones(M)]), np.append(np.zeros(J.shape[1]), 1))[0]
+    return z / z.sum() @ J
+
+
+def surgery(J, orders):
+    rows = J.copy()
+    for i, order in enumerate(orders):
+        for j in order:
+            if j != i and rows[i] @ J[j] < 0:
+                rows[i] -= rows[i] @ J[j] / (J[j] @ J[j]) * J[j]
+    return rows.sum(0)
+
+
+def impartial(J):
+    v = np.linalg.pinv(J @ J.T, 1e-12) @ np.linalg.norm(J, axis=1)
+    return v @ J / v.sum() if abs(v.sum()) > 1e-9 else 0 * J[0]
+
+
+def aligned(J):
+    u, s, vt = np.linalg.svd(J, full_matrices=False)
+    kept = s > 1e-7 * s[0]
+    return s[kept].min(initial=s[0]) * (u[:, kept] @ vt[kept]).mean(0)
+
+
+DEFINITIONS = {
+    "UPGrad": lambda J: np.mean([projection(J, u) for u in np.eye(M)], 0),
+    "DualProj": lambda J: projection(J, np.full(M, 1 / M)),
+    "MGDA": shortest_in_hull,
+    "PCGrad": lambda J: surgery(J, [range(M)] * M),
+    "IMTLG": impartial,
+    "AlignedMTL": aligned,
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_definition(name):
+    for case, J in JACOBIANS.items():
+        got = weights_of(name)[case] @ J
+        np.testing.assert_allclose(got, DEFINITIONS[name](J), 0, 1e-8, err_msg=str(case))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("case", [0, 1, 2, 3, "aligned", "uneven", "repeated"])
+def test_cagrad_does_best_by_the_worst_loss(case):
+    J = JACOBIANS[case]
+    mean, radius = J.mean(0), 0.5 * np.linalg.norm(J.mean(0))
+    within = lambda x: np.append(J @ x[1:] - x[0], radius**2 - ((x[1:] - mean) ** 2).sum())
+    limits, start = {"type": "ineq", "fun": within}, np.append(0, mean)
+    best = optimize.minimize(lambda x: -x[0], start, constraints=limits, tol=1e-12).x
+    close(weights_of("CAGrad")[case] @ J, best[1:], 1e-4)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ADAPTIVE)
+def test_degenerate_gramians(name):
+    weights = weights_of(name)
+    assert all(np.isfinite(weights[case]).all() for case in JACOBIANS)
+    assert np.isnan(weights["nan"]).all() and np.isnan(weights["inf"]).all()
+    close(weights["tiny"], weights[0], 1e-8)
+    close(weights["huge"], weights[0], 1e-8)
+
+
+@pytest.mark.once
+def test_pcgrad_with_a_key_takes_the_others_in_any_order():
+    J = np.array([[1.0, 0.1], [-0.8, 1], [-0.5, -1]])
+    others = [itertools.permutations({0, 1, 2} - {i}) for i in range(3)]
+    possible = np.array([surgery(J, orders) for orders in itertools.product(*others)])
+    draw = lambda seed: aggregators.PCGrad()(J @ J.T, key=jax.random.key(seed))
+    updates = np.array(jax.jit(jax.vmap(draw))(np.arange(100))) @ J
+    matches = abs(updates[:, None] - possible).max(2) < 1e-12
+    assert matches.any(0).all() and matches.any(1).all()
+
+
+def test_bad_input():
+    with pytest.raises(SparsityError, match=r"takes a Gramian.*jac_to_grad"):
+        aggregators.UPGrad()(np.ones((2, 3)))
+    with pytest.raises(SparsityError, match="there are 3 losses"):
+        aggregators.Constant([1, 2])(np.eye(3))
+    with pytest.raises(SparsityError, match="not negative"):
+        aggregators.CAGrad(-1)

@@ -1,0 +1,104 @@
+"""Least squares with a sample Jacobian, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxjac import sample_jacobian
+
+from .models import as_matrix, close, cubic, draw, flat, periodic_spline, points
+
+
+def solver(fun):
+    return jax.jit(lambda params, x, b, damping: sample_jacobian(fun)(params, x).lstsq(b, damping))
+
+
+def reference(A, b, damping):
+    u, s, vt = np.linalg.svd(A, full_matrices=False)
+    s = np.where(s > 1e-13 * s[0], s, np.inf)
+    return vt.T @ (u.T @ np.ravel(b) / (s + damping / s))
+
+
+def conditioned(shape, singular_values):
+    u, _, vt = np.linalg.svd(draw(*shape), full_matrices=False)
+    return u * singular_values @ vt
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 4), pytest.param((4, 9), marks=pytest.mark.once)], ids=["tall", "wide"]
+)
+def test_any_rank_and_condition(shape):
+    solve, w, b = solver(jnp.dot), draw(shape[1]), draw(shape[0])
+    for values, tolerance in [
+        ([3, 2, 1, 1], 1e-13),
+        ([1, 1e-2, 1e-3, 1e-4], 1e-10),
+        ([1, 1e-3, 1e-6, 1e-9], 1e-5),  # too ill-conditioned for Cholesky
+        ([3, 2, 0, 0], 1e-13),
+        ([0, 0, 0, 0], 0),
+    ]:
+        A = conditioned(shape, values)
+        for damping in 0.0, 0.3:
+            close(solve(w, A, b, damping), reference(A, b, damping), tolerance)
+    A[0, 0] = np.nan
+    assert np.isnan(solve(w, A, b, 0.0)).all()
+    assert np.isnan(solve(w, draw(*shape), b, -1.0)).all()
+
+
+@pytest.mark.once
+def test_a_wide_factored_jacobian_under_vmap():
+    """One batch repeats a sample, so only it needs the fallback."""
+    x, b = np.stack([draw(3, 6), draw(2, 6)[[0, 1, 0]]]), draw(3, 5)
+    got = jax.jit(jax.vmap(solver(jnp.dot), (None, 0, None, None)))(draw(5, 6), x, b, 0.0)
+    for v, batch in zip(got, x, strict=True):
+        close(v, (np.linalg.pinv(batch, 1e-10) @ b).T)
+
+
+@pytest.mark.once
+def test_derivatives():
+    def ours(A, b, damping):
+        return sample_jacobian(jnp.dot)(np.ones(3), A).lstsq(b, damping)
+
+    def plain(A, b, damping):
+        return jnp.linalg.solve(A.T @ A + damping * np.eye(3), A.T @ b)
+
+    args = draw(2, 3), draw(2), 0.3
+    got, want = (jax.jit(jax.jacrev(f, (0, 1, 2)))(*args) for f in (ours, plain))
+    close(flat(got), flat(want))
+
+
+def with_ripple(params, x):
+    return periodic_spline(params[0], x) + params[1] * jnp.sin(2000 * x)
+
+
+def scrambled(c, x):
+    cell, values = cubic(x, len(c))
+    return values @ c[(cell + jnp.arange(4)) * 37 % len(c)]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "fun, params",
+    [(with_ripple, (np.ones(150), 1.0)), (scrambled, np.ones(150))],
+    ids=["band", "no band"],
+)
+def test_sparse_rows(fun, params):
+    solve, dense = solver(fun), jax.jit(jax.jacfwd(jax.vmap(fun, (None, 0))))
+    even, b = (np.arange(400) + points(400)) / 400, draw(400)
+    for x in even, even / 2, np.repeat(even[::8], 8):  # all cells; half of them; too few points
+        A = as_matrix(dense(params, x), params)
+        for damping in 0.0, 1e-3:
+            close(flat(solve(params, x, b, damping)), reference(A, b, damping), 1e-6)
+    assert not flat(solve(params, even, 0 * b, 0.0)).any()
+    assert np.isnan(flat(solve(params, even, b * np.nan, 0.0))).all()
+
+
+@pytest.mark.once
+def test_many_sparse_rows_stay_sparse():
+    size, fun = 5000, lambda c, sample: sample[1] * periodic_spline(c, sample[0])
+    c, x = draw(size), (np.arange(3 * size) + 0.5) / (3 * size)
+    b = jax.jit(jax.vmap(periodic_spline, (None, 0)))(c, x)
+    solve = solver(fun).lower(c, (x, x), b, 0.0).compile()
+    assert solve.memory_analysis().temp_size_in_bytes < 8 * size**2 / 20
+    close(solve(c, (x, 1 + 0 * x), b, 0.0), c, 1e-10)
+    assert not np.any(solve(c, (x, 0 * x), b, 0.0))
