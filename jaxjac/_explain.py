@@ -10,11 +10,11 @@ from ._detect import DEFAULT_MAX_NNZ, detect, messages
 from ._errors import SparsityError
 from ._modes import first_supported, try_mode
 from ._pattern import Pattern, is_full_band
+from ._picture import as_lines, cells
 from ._solve import describe
 from ._trace import Call
 
-PICTURE = 32  # rows and columns of the text picture, at most
-PIXELS = 160  # and of the plot: fewer than it has pixels, or resampling would lose single rows
+PIXELS = 160  # a side of the plot: fewer than it has pixels, or resampling would lose single rows
 
 
 class Explanation(str):
@@ -31,6 +31,11 @@ def explain(
     It draws the pattern, gives its size and structure and the colors that it takes, and names the
     lines of `fun` that make rows or columns dense. The arguments are those of `jacobian_sparsity`.
     """
+    if not callable(fun):
+        raise SparsityError(
+            f"explain takes a function and its arguments, as in explain(f, x), but got {fun!r}. "
+            "To look at a Jacobian, a pattern or a coloring, use jaxjac.spy."
+        )
     call = Call.of(fun, args, {}, argnums, has_aux)
     _, findings = first_supported(call, ("fwd", "rev"))
     try:
@@ -51,10 +56,10 @@ def explain(
         *(_colors(pattern, mode) for mode in modes),
         *([] if linear else [messages.nonlinear(findings.linearity.culprit)]),
         f"Solver: {describe(pattern)}",
-        *_picture(pattern),
+        *as_lines(pattern),
     ]
     # What merges elements going forward makes a row dense, and going in reverse a column.
-    notes = messages.locate(found.notes, findings.program)
+    notes = messages.attach(found.notes, findings.program)
     limits = fullest["fwd"], fullest["rev"]
     lengths = dict(
         zip(("merge", "spread"), limits[:: 1 if findings.mode == "fwd" else -1], strict=True)
@@ -83,7 +88,7 @@ def spy(pattern_or_coloring_or_operator: Any, ax: Any = None) -> Any:
     coloring = subject if isinstance(subject, Coloring) else color(subject)
     pattern, count = coloring.pattern, coloring.num_colors
     m, n = (max(size, 1) for size in pattern.shape)
-    rows, columns, shape = _cells(pattern, PIXELS)
+    rows, columns, shape = cells(pattern, PIXELS)
     image = np.full(shape, np.nan)
     image[rows, columns] = sources(coloring)[0]
 
@@ -127,22 +132,3 @@ def _colors(pattern: Pattern, mode: str) -> str:
 def _is_dense(length: int, pattern: Pattern) -> bool:
     """Whether a line of this length is long, for any pattern or for one so small."""
     return length > 2 and length >= min(16, min(pattern.shape) / 4)
-
-
-def _cells(pattern: Pattern, most: int) -> tuple[np.ndarray, np.ndarray, tuple[int, int]]:
-    """The cell of each entry, in a grid of at most `most` cells a side."""
-    m, n = (max(size, 1) for size in pattern.shape)
-    height, width = min(m, most), min(n, most)
-    rows = pattern.rows.astype(np.int64) * height // m
-    return rows, pattern.columns.astype(np.int64) * width // n, (height, width)
-
-
-def _picture(pattern: Pattern) -> list[str]:
-    if 0 in pattern.shape:
-        return []
-    rows, columns, shape = _cells(pattern, PICTURE)
-    cells = np.full(shape, "·")
-    cells[rows, columns] = "■"
-    m, n = (-(-size // count) for size, count in zip(pattern.shape, shape, strict=True))
-    scale = [f"  (each mark stands for up to {m} × {n} entries)"] if m * n > 1 else []
-    return ["  " + " ".join(row) for row in cells] + scale

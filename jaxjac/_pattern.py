@@ -112,6 +112,11 @@ class Pattern:
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nnz={self.nnz})"
 
+    def _repr_html_(self) -> str:
+        from ._picture import as_html  # which is built on patterns
+
+        return as_html(self, self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self._csr is None:
             return full_band, (self.shape, self.diagonals)

@@ -120,7 +120,7 @@ def _trace(call: Call, options: Options) -> tuple[Traced, Findings]:
 def _find_pattern(findings: Findings, options: Options) -> tuple[Pattern, Detection | None]:
     if options.sparsity is None:
         detection = detect(findings, options.max_nnz, findings.is_traced, follow=Recorder)
-        messages.warn_about(messages.locate(detection.notes, findings.program))
+        messages.warn_about(messages.attach(detection.notes, findings.program))
         return detection.pattern, detection
     pattern = Pattern.from_matrix(options.sparsity)
     shape = findings.derivative.outputs.size, findings.derivative.inputs.size

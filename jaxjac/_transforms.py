@@ -189,7 +189,7 @@ def _portable_pattern(call: Call, modes: tuple[str, ...], max_nnz: int) -> Patte
     """A pattern that is used without its pins, so it covers both ways that XLA may round."""
     _, findings = first_supported(call, modes)
     found = detect(findings, max_nnz)
-    messages.warn_about(messages.locate(found.notes, findings.program))
+    messages.warn_about(messages.attach(found.notes, findings.program))
     if not findings.linearity.linear:
         messages.warn_nonlinear(findings.linearity.culprit)
     if not found.pins:

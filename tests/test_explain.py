@@ -1,4 +1,7 @@
+import html
 import inspect
+import re
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ import pytest
 import jaxjac
 from jaxjac import explain
 
-from .helpers import normal, stencil
+from .helpers import normal, ring, stencil
 
 matplotlib.use("Agg")
 
@@ -58,3 +61,38 @@ def test_spy_shows_each_entry_in_its_color():
     for subject, want in (J, colors), (J.pattern, colors), (by_row, colors[:, None]):
         image = jaxjac.spy(subject).images[0].get_array()
         np.testing.assert_array_equal(image.filled(-1), np.where(mask, want, -1))
+
+
+def test_explain_wants_a_function():
+    with pytest.raises(jaxjac.SparsityError, match=r"explain\(f, x\).*spy"):
+        explain(jaxjac.sparse_jacfwd(stencil)(normal(4)))
+
+
+def drawn(subject):
+    """The squares that a notebook shows."""
+    _, svg = ElementTree.fromstring(f"<body>{subject._repr_html_()}</body>")
+    grid = np.zeros([int(size) for size in svg.get("viewBox").split()[:1:-1]], bool)
+    for start, row, stop in re.findall(r"M(\d+) (\d+)H(\d+)", svg[0].get("d")):
+        grid[int(row), int(start) : int(stop)] = True
+    return grid
+
+
+def test_notebooks_draw_the_pattern():
+    f, x = lambda x: ring(x)[:5], normal(7)
+    J = jaxjac.sparse_jacfwd(f)(x)
+    for subject in J, J.pattern, jaxjac.color(J):
+        np.testing.assert_array_equal(drawn(subject), jax.jacfwd(f)(x) != 0)
+        assert repr(subject) in html.unescape(subject._repr_html_())
+
+
+@pytest.mark.parametrize("n, lower, upper", [(0, 0, 0), (5, 0, 1), (150, 7, 0), (333, 2, 40)])
+def test_a_band_is_drawn_like_its_entries(n, lower, upper):
+    i, j = np.nonzero(np.tri(n, k=upper) - np.tri(n, k=-lower - 1))
+    side = min(max(n, 1), 64)
+    want = np.zeros((side, side), bool)
+    want[i * side // max(n, 1), j * side // max(n, 1)] = True
+    np.testing.assert_array_equal(drawn(jaxjac.Pattern.banded(n, lower, upper)), want)
+
+
+def test_a_huge_band_is_drawn_without_its_entries():
+    np.testing.assert_array_equal(drawn(jaxjac.Pattern.banded(2**30, 0, 0)), np.eye(64))

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._errors import SparsityError
 from .._pattern import Pattern, frozen, is_full_band
+from .._picture import as_html
 from . import storage
 
 
@@ -78,6 +79,9 @@ class Coloring:
 
     def __repr__(self) -> str:
         return f"Coloring({self.pattern!r}, mode={self.mode!r}, num_colors={self.num_colors})"
+
+    def _repr_html_(self) -> str:
+        return as_html(self, self.pattern)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._sides is None:

@@ -20,7 +20,7 @@ from .expand import TooDense, expand, visited
 from .graph import Graph, Group
 from .interpreter import Interpreter
 from .linearity import Linearity, linearity
-from .value import Value, move_together
+from .value import Value, flatten
 
 DEFAULT_MAX_NNZ = 2**28
 CACHE_SIZE = 64
@@ -142,11 +142,8 @@ def _detect(
     }
     args = [seeds.pop(v) if v in seeds else interpreter.leaf(v) for v in program.inputs]
     results = iter(interpreter.run(program, args))
-    parts = [
-        Value((leaf.size,)) if v is None else next(results).reshape(leaf.size)
-        for v, leaf in zip(side.results, side.target.leaves, strict=True)
-    ]
-    result = parts[0] if len(parts) == 1 else move_together(_concatenate, Value((0,)), *parts)
+    leaves = zip(side.results, side.target.leaves, strict=True)
+    result = flatten([Value(leaf.shape) if v is None else next(results) for v, leaf in leaves])
 
     notes = interpreter.notes
     try:
@@ -169,10 +166,6 @@ def _detect(
         {(kind, op.outputs[0]): size for (kind, op), size in notes.items()},
         follower.finish(result, pattern) if follower else None,
     )
-
-
-def _concatenate(*slots: np.ndarray) -> np.ndarray:
-    return np.concatenate(slots)
 
 
 def _merges(groups: list[Group]) -> dict[tuple[str, Op], int]:

@@ -13,7 +13,7 @@ TRACED_INDEX_REMEDY = (
 )
 
 
-def locate(notes: Mapping[tuple[str, int], int], program: Program) -> Notes:
+def attach(notes: Mapping[tuple[str, int], int], program: Program) -> Notes:
     """Attach cached notes to this call's program, whose source lines may be other ones."""
     ops = {op.outputs[0]: op for op in program.walk() if op.outputs} if notes else {}
     return {(kind, ops[v]): size for (kind, v), size in notes.items()}

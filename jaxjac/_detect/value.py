@@ -82,6 +82,14 @@ def move_together(move: Callable[..., np.ndarray], *values: Value) -> Value:
     return Value(moved[0].shape, moved[:count])
 
 
+def flatten(values: Sequence[Value]) -> Value:
+    """The elements of all the tangents, as one vector."""
+    parts = [value.reshape(value.size) for value in values]
+    if len(parts) == 1:
+        return parts[0]
+    return move_together(lambda *slots: np.concatenate(slots), Value((0,)), *parts)
+
+
 @functools.lru_cache(maxsize=256)
 def _empty(shape: Shape) -> np.ndarray:
     return np.broadcast_to(np.int32(0), shape)

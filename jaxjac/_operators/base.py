@@ -17,6 +17,7 @@ from .._band import Band, entry_indices
 from .._errors import SparsityError
 from .._indexing import put, take
 from .._pattern import Pattern, with_values
+from .._picture import as_html
 from .._space import PyTree, Space, cast, promote
 from .marker import batch_shape, new_marker
 
@@ -185,6 +186,9 @@ class Operator(lx.AbstractLinearOperator):
         (m, n), batch = self._signature.shape, values.shape[: values.ndim - len(core)]
         size = f"{m} × {n}, {self.pattern.nnz} entries, {values.dtype}"
         return f"{type(self).__name__}({size}{f', batch {batch}' if batch else ''})"
+
+    def _repr_html_(self) -> str:
+        return as_html(self, self.pattern)
 
     @property
     def _batch(self) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from .. import primitives
 from ..constants import Varying
 from ..context import Scope, rule
 from ..expand import Sets, TooDense, expand
-from ..value import DATA, Value, move_together
+from ..value import DATA, Value, flatten, move_together
 
 SHORT = 16  # this many steps are simply followed
 LONG = 256  # and this many, if they draw on a counter
@@ -234,8 +234,7 @@ class _Loop:
 
     def _sets(self, carry: Sequence[Value], limit: int | None = None) -> Sets | None:
         """What the carry depends on from before the loop; None if that is too much."""
-        parts = Value((0,)), *(x.reshape(-1) for x in carry)
-        flat = move_together(lambda *slots: np.concatenate(slots), *parts)
+        flat = flatten(carry)
         try:
             return expand(
                 self.graph, flat, self.floor, self.graph.max_edges if limit is None else limit
