@@ -1,10 +1,14 @@
-"""Every example at a small size, and every Python block of the README and the docs."""
+"""Every example and notebook at a small size, and every Python block of the README and docs."""
 
+import json
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+from matplotlib import pyplot
+
+pytestmark = pytest.mark.once
 
 ROOT = Path(__file__).parent.parent
 CLAIMS = {
@@ -20,6 +24,23 @@ PAGES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def scratch_folder_and_no_windows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pyplot, "show", lambda: None)
+    pyplot.switch_backend("agg")
+    yield
+    pyplot.close("all")
+
+
+def run(blocks, path):
+    """Run the blocks in order, as one script."""
+    names = {"__name__": "__main__"}
+    for block in blocks:
+        exec(compile(block, str(path), "exec"), names)
+    assert "jaxjac" in names or "galerkin" in names
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_example(path, capsys):
     runpy.run_path(str(path))["main"](16)
@@ -27,10 +48,15 @@ def test_example(path, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_page(page, tmp_path, monkeypatch):
-    """A page's blocks run in order, as one script."""
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(compile(block, str(page), "exec"), names)
-    assert "jaxjac" in names
+def test_page(page):
+    run(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL), page)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebook(path):
+    cells = json.loads(path.read_text("utf-8"))["cells"]
+    first, *rest = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    first, count = re.subn(r"(?m)^SIZE = .*", "SIZE = 16", first)
+    assert count == 1
+    run([first, *rest], path)
+    assert pyplot.get_fignums()
