@@ -1,22 +1,32 @@
-# Each target makes its own virtual environment. PYTHON and VENV choose another Python or folder.
+# Each target makes its own virtual environment. PYTHON and VENV choose another Python or folder,
+# and PYTEST adds options.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test lint docs oldest benchmark clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/tridiagonal.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(PYTEST)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The peer needs JAX 0.10, so it gets an environment of its own.
+docs: $(VENV)/.core
+	$(BIN)/python docs/build_api.py
+
+oldest:
+	$(MAKE) VENV=.venv-oldest .venv-oldest/.test
+	.venv-oldest/bin/python -m pip install -q \
+		$$(sed -nE 's/^    "([a-z]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+	$(MAKE) VENV=.venv-oldest test
+
+# asdex needs JAX 0.10, so the peers get an environment of their own.
 benchmark:
 	$(MAKE) VENV=.venv-peers .venv-peers/.peers
 	.venv-peers/bin/python -m benchmarks.jacobians
