@@ -39,15 +39,13 @@ def speed():
         start = jnp.zeros((48, 48))
         return lambda p: library.root_find(problems.bratu, NEWTON, start, p).value.max()
 
-    print("| `bratu` 48 × 48 | optimistix, ms | jaxjac, ms | ratio | compile, s | difference |")
-    for name, transform in ("solve", lambda f: f), ("solve and gradient", jax.value_and_grad):
-        dense_setup, dense, want, _ = measure(transform(peak(optx)), 5.0, 3)
-        setup, sparse, got, _ = measure(transform(peak(jaxjac)), 5.0, 10)
+    for name, transform in ("", lambda f: f), (", with gradient", jax.value_and_grad):
+        _, dense, want, _ = measure(transform(peak(optx)), 5.0, 3)
+        setup, sparse, got, _ = measure(transform(peak(jaxjac)), 5.0, 20)
         print(
-            f"| {name} | {1e3 * dense:.0f} | {1e3 * sparse:.1f} | {dense / sparse:.0f} | "
-            f"{dense_setup:.1f} and {setup:.1f} | {abs(np.subtract(got, want)).max():.0e} |"
+            f"| `bratu` 48 × 48{name} | 2,304 | {1e3 * sparse:.0f} | {1e3 * dense:,.0f} | "
+            f"{dense / sparse:.0f} | {setup:.1f} | | {abs(np.subtract(got, want)).max():.0e} |"
         )
-    print()
 
 
 def bratu(size=10**6):
@@ -60,7 +58,7 @@ def bratu(size=10**6):
         equation = lambda theta: theta - np.sqrt(2 * strength) * np.cosh(theta / 4)
         return 2 * np.log(np.cosh(scipy.optimize.brentq(equation, 0, 4, xtol=1e-15) / 4))
 
-    return "`bratu` 1-D, Newton", size, peak, exact
+    return "`bratu` 1-D", size, peak, exact
 
 
 def mesh(size=256):
@@ -71,7 +69,7 @@ def mesh(size=256):
         residual = lambda u, scale: tension(u) + 0.1 * u - 0.2 * scale * load
         return (jaxjac.root_find(residual, NEWTON, jnp.zeros_like(load), scale).value ** 2).mean()
 
-    return "`minimal_surface`, Newton", load.size, energy, None
+    return "`minimal_surface`", load.size, energy, None
 
 
 def fit(size=10**5):
@@ -86,7 +84,7 @@ def fit(size=10**5):
         path = jaxjac.least_squares(residuals, solver, angles, weight).value
         return ((path - angles) ** 2).mean()
 
-    return "trajectory fit, Levenberg–Marquardt", size, misfit, None
+    return "trajectory fit by Levenberg–Marquardt", size, misfit, None
 
 
 def row(problem, step=1e-3):
@@ -96,7 +94,10 @@ def row(problem, step=1e-3):
     difference = (value(1 + step) - value(1 - step)) / (2 * step)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     error = abs(slope / difference - 1)
-    print(f"| {name} | {size:,} | {setup:.1f} | {seconds:.2f} | {peak:.2f} | {error:.0e} |")
+    print(
+        f"| {name}, with gradient | {size:,} | {1e3 * seconds:,.0f} | | | {setup:.1f} | "
+        f"{peak:.2f} | {error:.0e} |"
+    )
 
 
 def main():
@@ -108,15 +109,14 @@ def main():
     if unknown := set(parts) - set(names):
         parser.error(f"{sorted(unknown)} is not among {names}")
     print(f"JAX {jax.__version__}, optimistix {optx.__version__}\n")
-    if chosen := [problem for name, problem in large.items() if name in parts]:
-        print("| problem | unknowns | compile, s | run, s | peak GB | error |", flush=True)
-        for problem in chosen:  # before `speed`, as a child starts from its parent's peak
-            process = multiprocessing.get_context("spawn").Process(target=row, args=(problem,))
-            process.start()
-            process.join()
-            if process.exitcode:
-                raise SystemExit(f"{problem.__name__} failed")
-        print()
+    print("| problem | unknowns | jaxjac, ms | optimistix, ms | ratio ", end="")
+    print("| compile, s | peak GB | error |\n" + "| --- " * 8 + "|", flush=True)
+    for name in sorted(set(parts) & set(large)):  # first, as a child inherits its parent's peak
+        process = multiprocessing.get_context("spawn").Process(target=row, args=(large[name],))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"{name} failed")
     if "speed" in parts:
         speed()
 

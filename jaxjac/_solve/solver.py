@@ -12,7 +12,7 @@ from .._color import Coloring
 from .._errors import SparsityError
 from .._operators import Operator, Signature
 from .._pattern import Pattern
-from .._space import PyTree, cast
+from .._space import PyTree, Space, cast
 from .assemble import assemble, signature_of
 from .choose import METHODS, choose
 from .method import equilibrate
@@ -123,7 +123,7 @@ def _without_integers(b: PyTree, structure: PyTree) -> PyTree:
         is_exact = any(jnp.issubdtype(dtype, kind) for kind in (jnp.integer, jnp.bool_))
         return jnp.asarray(leaf, like.dtype) if is_exact else leaf
 
-    fits = jax.tree.structure(b) == jax.tree.structure(structure)
+    fits = Space.of(structure).treedef == jax.tree.structure(b)
     return jax.tree.map(convert, b, structure) if fits else b
 
 

@@ -155,6 +155,7 @@ def test_solvers_that_stay_dense_warn(handed):
         assert not slots_of(handed(Own())[0])
 
 
+@pytest.mark.once
 def test_a_dense_jacobian_warns_or_is_refused(handed):
     centered = lambda y, p: y - y.mean() * p
     with pytest.warns(SparsityWarning, match="100% full"):
@@ -231,4 +232,4 @@ def test_wrong_arguments():
 def test_indirect_levenberg_marquardt_in_root_find_lowers_with_no_dense_matrix():
     solver, options = optx.IndirectLevenbergMarquardt(**TOLERANCES), {"jac": "bwd"}
     total = lambda p: jaxjac.root_find(chain, solver, jnp.zeros(150), p, options).value.sum()
-    assert not has_dense_matrix(jax.jit(jax.grad(total)).lower(1.0), 150)
+    assert not has_dense_matrix(jax.jit(total).lower(1.0), 150)

@@ -63,6 +63,7 @@ def test_newton_on_a_mesh_in_args():
     close(sparse_run(solve(jaxjac), sources, n=169), jax.jit(solve(optx))(sources))
 
 
+@pytest.mark.once
 def test_levenberg_marquardt():
     solve = lambda p: jaxjac.least_squares(smoothing, LM, jnp.zeros(N), p).value
     close(sparse_run(both_modes(solve), jnp.array([1.0, 1.5])), dense_fit(), 1e-6)
