@@ -47,7 +47,7 @@ def labeled(*shape):
     return normal(*shape), jnp.asarray(rng.integers(10, size=shape[0]))
 
 
-def compare(title, candidates, *args, rounds=9, agree=True):
+def compare(title, candidates, *args, rounds=7, agree=True):
     """Print and return each candidate's seconds and bytes. The first is the reference."""
     programs = {name: jax.jit(f).lower(*args).compile() for name, f in candidates.items()}
     want, *others = (ravel_pytree(program(*args))[0] for program in programs.values())
@@ -55,8 +55,9 @@ def compare(title, candidates, *args, rounds=9, agree=True):
         assert abs(got - want).max() <= jnp.finfo(want.dtype).eps ** 0.5 * abs(want).max()
     samples = {name: [] for name in programs}
     for _, (name, program) in itertools.product(range(rounds), programs.items()):
-        start = time.perf_counter()
-        jax.block_until_ready(program(*args))
+        for _ in range(2):  # the first refills the caches that the others emptied
+            start = time.perf_counter()
+            jax.block_until_ready(program(*args))
         samples[name].append(time.perf_counter() - start)
     seconds = [statistics.median(times) for times in samples.values()]
     memory = [program.memory_analysis().temp_size_in_bytes for program in programs.values()]
@@ -88,7 +89,7 @@ def gramians(loss):
 def mlp():
     loss, params, batch = classifier(forward), layers(784, 800, 800, 800, 10), labeled(64, 784)
     title = "Gramian of an MLP 784-800-800-800-10, batch 64"
-    seconds, memory = compare(title, gramians(loss), params, batch, rounds=5)
+    seconds, memory = compare(title, gramians(loss), params, batch, rounds=3)
     print(f"  gram(): {seconds[1] / seconds[2]:.0f} times faster than leaf by leaf, ", end="")
     print(f"with {memory[2] / memory[0]:.2%} of concatenation's memory")
 
@@ -203,13 +204,13 @@ def spline():
         return jnp.linalg.lstsq(jax.jacfwd(jax.vmap(model, (None, 0)))(c, x), b)[0]
 
     with jax.enable_x64():
-        x = jnp.asarray((np.arange(8192) + rng.uniform(size=8192)) / 8192)
+        x = jnp.asarray((np.arange(4096) + rng.uniform(size=4096)) / 4096)
         candidates = {
             "jacfwd and SVD": by_svd,
             "lstsq": lambda c, x, b: jaxjac.sample_jacobian(model)(c, x).lstsq(b),
         }
-        title = "Least squares with 2,048 periodic cubic splines on 8,192 points, float64"
-        seconds, _ = compare(title, candidates, normal(2048), x, normal(8192), rounds=3)
+        title = "Least squares with 1,024 periodic cubic splines on 4,096 points, float64"
+        seconds, _ = compare(title, candidates, normal(1024), x, normal(4096), rounds=3)
     print(f"  {seconds[0] / seconds[1]:.0f} times faster")
 
 

@@ -16,11 +16,11 @@ from .._trace import Op
 
 
 class Aligned(NamedTuple):
-    """`axis` is cut into `count` equal slices, and slice i belongs to loss `first + i` alone."""
+    """`axis` is cut into equal slices for so many `losses`. Slice i is loss `first + i`'s alone."""
 
     axis: int
     first: int
-    count: int
+    losses: int
 
 
 class Plain(enum.Enum):
@@ -106,7 +106,7 @@ def _results(op: Op, i: int, tag: Aligned) -> tuple[Tag, ...] | None:
         axis = _axis(op, i, tag)
         return None if axis is None else (tag._replace(axis=axis),) * len(op.outputs)
     # Losses that were concatenated come apart again, each with a batch of its own.
-    width, results = size // tag.count, []
+    width, results = size // tag.losses, []
     for start, result in zip(starts, op.types, strict=True):
         length = result.shape[tag.axis]
         if not length or start % width or length % width:
@@ -121,7 +121,7 @@ def _axis(op: Op, i: int, tag: Aligned) -> int | None:
     if name == "reshape":
         # The slices stay whole in the axis that has as many elements ahead of it.
         before = math.prod(shape[:axis])
-        fits = lambda a: math.prod(op.shape[:a]) == before and op.shape[a] % tag.count == 0
+        fits = lambda a: math.prod(op.shape[:a]) == before and op.shape[a] % tag.losses == 0
         if params["dimensions"] or 0 in shape:
             return None
         return next(filter(fits, range(len(op.shape))), None)

@@ -207,7 +207,8 @@ class Blocks(eqx.Module):
                 picks.append(jnp.where(inside[None], jnp.concatenate(slots, 1), 0))
         if picks:
             depth = max(pick.shape[1] for pick in picks)
-            i, j = sum(jnp.pad(x, ((0, 0), (0, depth - x.shape[1]), (0, 0))) for x in picks)
+            padded = [jnp.pad(x, ((0, 0), (0, depth - x.shape[1]), (0, 0))) for x in picks]
+            i, j = sum(padded[1:], padded[0])
             read = jnp.concatenate(table, 2).at
             total += (read[..., i].get(mode="clip") * read[..., j].get(mode="clip")).sum(2)
         return total.reshape(n * o, count)

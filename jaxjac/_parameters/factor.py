@@ -169,11 +169,11 @@ class _Walk:
                 yield moves.scaled(term, jnp.array(-1, self.dtype), op.shape, operator.mul)
         elif name in ("mul", "div"):
             swap = name == "mul" and inputs[1] in self.pullback.seeded
-            x, scale = inputs[::-1] if swap else inputs
-            if scale in self.pullback.seeded or not self._keeps_size(op, x):
+            u, scale = inputs[::-1] if swap else inputs
+            if scale in self.pullback.seeded or not self._keeps_size(op, u):
                 raise _Unrecognized
             apply = operator.mul if name == "mul" else operator.truediv
-            for term in terms(x):
+            for term in terms(u):
                 yield moves.scaled(term, self._numbers(scale)[0], op.shape, apply)
         else:
             for u, corner in self._placements(op, v):

@@ -43,7 +43,11 @@ def may_be_banded(matrix: Blocks) -> bool:
 def conjugate_gradients(
     matrix: Blocks, damping: jax.Array, b: Any, g: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The x with (JᵀJ + damping) x = Jᵀ b + g, and whether the iteration failed to find it."""
+    """The x with (JᵀJ + damping) x = Jᵀ b + g, and whether the iteration fell short of it.
+
+    Each step lowers the objective. What converges last are the parts of x along the smallest
+    singular values, so to stop early is much like damping those.
+    """
     (m, n), eps = matrix.shape, float(jnp.finfo(matrix.dtype).eps)
     b = jnp.zeros_like(g, shape=m) if b is None else b
     unit = jnp.maximum(abs(b).max(), abs(g).max())  # squares of either must stay in range
@@ -79,7 +83,7 @@ def conjugate_gradients(
     s, limit = matrix.rmv(b) + g, 1000 + 10 * min(m, n)
     start = _State(0, 0 * s, b + 0 * largest, s, 0 * s, 1 + 0 * s[0])
     end = lax.while_loop(lambda state: (error(state) > 0) & (state.steps < limit), step, start)
-    return end.x * unit, ~(error(end) <= 0)
+    return jnp.where(jnp.isnan(error(end)), jnp.nan, end.x * unit), ~(error(end) <= 0)
 
 
 def _diagonal(matrix: Blocks) -> jax.Array:
@@ -102,9 +106,9 @@ def _banded(matrix: Blocks, shift: jax.Array, otherwise: Preconditioner) -> Prec
 
     # In blocks of `size`, the band is tridiagonal. Each row holds its left and its own block.
     i, j = i[:, :, None], i[:, None, :]
-    band = jnp.zeros((count * size, 2 * size), values.dtype).at[i, j - (i // size - 1) * size]
+    slots = jnp.zeros((count * size, 2 * size), values.dtype).at[i, j - (i // size - 1) * size]
     products = values[:, :, None] * values[:, None, :]
-    band = band.add(products, mode="drop", wrap_negative_indices=False)
+    band = slots.add(products, mode="drop", wrap_negative_indices=False)
     inverses, couplings = _factor(band.reshape(count, size, 2 * size), shift)
 
     def within(s: jax.Array) -> jax.Array:

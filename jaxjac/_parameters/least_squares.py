@@ -52,7 +52,7 @@ def _solve(wide: bool, matrix: Blocks, damping: jax.Array, b: Any, g: jax.Array)
         return by_factoring()
     x, failed = iterative.conjugate_gradients(matrix, damping, b, g)
     if min(matrix.shape) > SMALL:
-        return jnp.where(failed, jnp.nan, x)
+        return x
     return _unless(failed, x, lambda: direct.svd(direct.Side.of(matrix, False), damping, b, g))
 
 

@@ -29,7 +29,7 @@ class Pullback:
     constants: dict[int, Any]
 
     @staticmethod
-    def trace(function: Callable[[jax.Array], Sequence[jax.Array]], seed: jax.Array) -> "Pullback":
+    def trace(function: Callable[[jax.Array], Sequence[jax.Array]], seed: Any) -> "Pullback":
         converter = Converter()
         # A fresh closure, so that JAX can't answer from its cache with stale constants.
         program = converter.convert(jax.make_jaxpr(lambda x: function(x))(seed))

@@ -54,7 +54,7 @@ class _Rows:
         array, own = value
         if not isinstance(own, Aligned) or own == tag:
             return array
-        width = array.shape[own.axis] // own.count
+        width = array.shape[own.axis] // own.losses
         owner = own.first + lax.broadcasted_iota(self.row.dtype, array.shape, own.axis) // width
         return jnp.where(owner == self.row, array, jnp.zeros_like(array))
 
@@ -77,13 +77,13 @@ class _Rows:
     def _cut(self, value: _Value, tag: Aligned) -> jax.Array:
         """This row's slice. If the row has none, any slice of a constant will do."""
         array, index = _unsharded(jnp.asarray(value.array)), self.row - tag.first
-        width = array.shape[tag.axis] // tag.count
+        width = array.shape[tag.axis] // tag.losses
         part = lax.dynamic_slice_in_dim(
             array, index * width, width, tag.axis, allow_negative_indices=False
         )
-        if tag.count == self.pullback.types[self.pullback.program.inputs[0]].size:
+        if tag.losses == self.pullback.types[self.pullback.program.inputs[0]].size:
             return part
-        return jnp.where((index >= 0) & (index < tag.count), part, jnp.zeros_like(part))
+        return jnp.where((index >= 0) & (index < tag.losses), part, jnp.zeros_like(part))
 
     def _cond(self, op: Op, args: list[_Value], tags: list[Tag]) -> list[Any]:
         branch = lambda body: lambda: list(map(self.convert, self.run(body, args[1:]), tags))

@@ -37,7 +37,7 @@ def sample_jacobian(fun: Callable[..., PyTree]) -> Callable[..., SampleJacobian]
     def jacobian(params: PyTree, batch: PyTree, *args: Any, **kwargs: Any) -> SampleJacobian:
         n = count_rows(eqx.filter(batch, eqx.is_array_like), "the batch", "sample")
         arrays, static = eqx.partition(batch, eqx.is_array)
-        found = {}
+        found: dict[str, Space] = {}
 
         def of_sample(sample: PyTree) -> tuple[Block, ...]:
             call = Call.of(fun, (params, eqx.combine(sample, static), *args), kwargs, 0, False)

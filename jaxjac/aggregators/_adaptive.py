@@ -1,7 +1,6 @@
 """Weights that respond to conflict between the gradients gᵢ, the rows of J."""
 
 import abc
-import numbers
 from typing import Any
 
 import jax
@@ -91,7 +90,7 @@ class CAGrad(_Adaptive):
     c: Any
 
     def __check_init__(self) -> None:
-        if jnp.ndim(self.c) or (isinstance(self.c, numbers.Real) and not self.c >= 0):
+        if jnp.ndim(self.c) or (isinstance(self.c, int | float) and not self.c >= 0):
             raise SparsityError(
                 f"CAGrad's c must be one number that is not negative, not {self.c}."
             )

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 rng = np.random.RandomState(0)  # conftest.py seeds it anew for each test
@@ -191,6 +192,10 @@ def sliced():
         return jnp.sin(jnp.pad(w, ((0, 1), (0, 0))) @ x).sum() + top[:3].sum() * bottom.sum()
 
     return fun, draw(16, 16), draw(3, 16)
+
+
+def once(*names):
+    return [pytest.param(name, marks=pytest.mark.once) for name in names]
 
 
 def as_matrix(jacobian, params):

@@ -33,6 +33,7 @@ def make(name):
     return getattr(aggregators, name)(*{"CAGrad": [0.5], "Constant": [[1, 2]]}.get(name, ()))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("name", aggregators.__all__)
 def test_published_values(name):
     J, (a, b) = np.array([[-4, 1, 1], [6, 1, 1]], np.float32), PUBLISHED[name]

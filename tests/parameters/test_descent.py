@@ -20,7 +20,7 @@ from jaxjac.aggregators import Constant, Mean, PCGrad, UPGrad
 from tests.helpers import assert_same
 
 from . import models
-from .models import as_matrix, close, draw, flat
+from .models import as_matrix, close, draw, flat, once
 
 
 def per_sample(fun):
@@ -45,16 +45,10 @@ def temporary_bytes(function, *args):
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("mlp", "convolution", "rnn", "spline"),
-        *(
-            pytest.param(name, marks=pytest.mark.once)
-            for name in ("attention", "tied", "tied_embedding", "checkpointed", "stacked_layers")
-        ),
-    ],
-)
+MODELS = "convolution attention tied tied_embedding spline checkpointed stacked_layers"
+
+
+@pytest.mark.parametrize("name", ["mlp", "rnn", *once(*MODELS.split())])
 def test_a_loss_for_each_sample(name):
     fun, params, batch = getattr(models, name)()
     check(per_sample(fun), params, batch)
@@ -120,7 +114,9 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("family", STEPS)
+@pytest.mark.parametrize(
+    "family", ["moves", "indexing", "control", *once("reductions", "products")]
+)
 def test_samples_that_may_interact(family):
     """Each step has its own weights, so one that mixes the samples can't mask a later one."""
 
@@ -166,6 +162,7 @@ def test_dense_leaves_are_not_all_held_at_once():
         assert temporary_bytes(way, params, batch) < jacobian
 
 
+@pytest.mark.once
 def test_jac_to_grad_goes_into_optax():
     fun, params, batch = models.several_outputs()
     optimizer = optax.sgd(1.0)

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.ndimage import map_coordinates
 
 from jaxjac import sample_jacobian
+from jaxjac._parameters import iterative, least_squares
 
-from .models import as_matrix, close, cubic, draw, flat, periodic_spline, points
+from .models import as_matrix, close, cubic, draw, flat, once, periodic_spline, points
 
 
 def solver(fun):
@@ -25,9 +27,7 @@ def conditioned(shape, singular_values):
     return u * singular_values @ vt
 
 
-@pytest.mark.parametrize(
-    "shape", [(9, 4), pytest.param((4, 9), marks=pytest.mark.once)], ids=["tall", "wide"]
-)
+@pytest.mark.parametrize("shape", [(9, 4), *once((4, 9))], ids=["tall", "wide"])
 def test_any_rank_and_condition(shape):
     solve, w, b = solver(jnp.dot), draw(shape[1]), draw(shape[0])
     for values, tolerance in [
@@ -77,18 +77,26 @@ def scrambled(c, x):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(
-    "fun, params",
-    [(with_ripple, (np.ones(150), 1.0)), (scrambled, np.ones(150))],
-    ids=["band", "no band"],
-)
-def test_sparse_rows(fun, params):
+@pytest.mark.parametrize("way", ["band", "no band", "fallback"])
+def test_sparse_rows(way, monkeypatch):
+    # Each has its own shapes, so that none reuses a program that was traced for another.
+    fun, params = {
+        "band": (with_ripple, (draw(150), 1.0)),
+        "no band": (scrambled, draw(150)),
+        "fallback": (periodic_spline, draw(140)),
+    }[way]
+    if way == "fallback":
+        monkeypatch.setattr(iterative, "conjugate_gradients", lambda *args: (args[-1], np.True_))
+    else:
+        monkeypatch.setattr(least_squares, "SMALL", 0)  # so that no SVD can cover for it
     solve, dense = solver(fun), jax.jit(jax.jacfwd(jax.vmap(fun, (None, 0))))
     even, b = (np.arange(400) + points(400)) / 400, draw(400)
     for x in even, even / 2, np.repeat(even[::8], 8):  # all cells; half of them; too few points
         A = as_matrix(dense(params, x), params)
         for damping in 0.0, 1e-3:
-            close(flat(solve(params, x, b, damping)), reference(A, b, damping), 1e-6)
+            got, want = flat(solve(params, x, b, damping)), reference(A, b, damping)
+            close(A @ got, A @ want, 1e-9)
+            close(got, want, 1e-3)
     assert not flat(solve(params, even, 0 * b, 0.0)).any()
     assert np.isnan(flat(solve(params, even, b * np.nan, 0.0))).all()
 
@@ -102,3 +110,14 @@ def test_many_sparse_rows_stay_sparse():
     assert solve.memory_analysis().temp_size_in_bytes < 8 * size**2 / 20
     close(solve(c, (x, 1 + 0 * x), b, 0.0), c, 1e-10)
     assert not np.any(solve(c, (x, 0 * x), b, 0.0))
+
+
+@pytest.mark.once
+def test_an_iteration_that_runs_out_of_steps_still_fits():
+    """Scattered points cover a grid unevenly, so its singular values trail off to zero."""
+    fun = lambda c, x: jax.scipy.ndimage.map_coordinates(c, list(32 * x), 1)
+    x, c = points(2400).reshape(-1, 2), np.zeros((33, 33))
+    b = np.sin(6 * x[:, 0])
+    fitted = map_coordinates(np.array(solver(fun)(c, x, b, 0.0)), 32 * x.T, order=1)
+    interpolated = np.interp(32 * x[:, 0], np.arange(33), np.sin(6 * np.arange(33) / 32))
+    assert np.linalg.norm(fitted - b) < np.linalg.norm(interpolated - b) / 2

@@ -12,7 +12,7 @@ from jaxjac._parameters import blocks
 from tests.helpers import assert_same
 
 from . import models
-from .models import as_matrix, close, draw, flat, kinds
+from .models import as_matrix, close, draw, flat, kinds, once
 
 KINDS = {
     "mlp": ["factored", "dense"] * 3,
@@ -22,11 +22,11 @@ KINDS = {
     "tied": ["factored"],
     "spline": ["sparse"],
     "tied_embedding": ["factored + sparse"],
-    "pinn": ["dense", "dense", "factored", "dense", "dense", "dense"],
     "padded_spline": ["sparse"],
-    "hash_grid": ["factored", "dense", "factored", "dense", "sparse"],
     "checkpointed": ["factored", "factored"],
     "flat_vector": ["factored, dense"],
+    "pinn": ["dense", "dense", "factored", "dense", "dense", "dense"],
+    "hash_grid": ["factored", "dense", "factored", "dense", "sparse"],
     "several_outputs": ["zero", "dense", "zero", "factored", "dense", "factored", "dense"],
     "stacked_layers": ["dense", "factored"],
     "interpolation": ["sparse", "sparse"],
@@ -47,7 +47,7 @@ def random_like(structure):
     return jax.tree.map(lambda x: draw(*np.shape(x)), structure)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [*list(KINDS)[:10], *once(*list(KINDS)[10:])])
 def test_equals_jacrev(name):
     fun, params, batch = getattr(models, name)()
 
@@ -127,6 +127,7 @@ def small():
     return J, 2 * np.einsum("oi,nj->noij", np.eye(5), x).reshape(20, 30)
 
 
+@pytest.mark.once
 def test_is_a_lineax_operator(small):
     J, A = small
     assert J.in_structure() == J.T.out_structure() == jax.ShapeDtypeStruct((5, 6), float)
