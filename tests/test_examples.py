@@ -15,6 +15,8 @@ CLAIMS = {
     "tridiagonal.py": r"(?s)colors: 3\nbands exact: True\nrelative residual: \S+e-1[2-9]",
     "few_colors.py": r"(?s)fwd: 2 colors.*True.*rev: 2 colors.*True.*1 color.*True",
     "grid_and_mesh.py": r"brusselator.*True\nminimal surface.*True",
+    "newton.py": r"Bratu.*True\n.*soap film.*True",
+    "bundle_adjustment.py": r"(?s)chi-squared: (0\.9|1\.0)\d.*fit: 0\.0[12]",
     "two_processes.py": r"\(3, 16\), of which here: \(3, 8\)\nall-gather: False\nresidual: \S+e-1",
 }
 PAGES = [
