@@ -83,7 +83,7 @@ def _with_residual(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class Implicit(eqx.Module):
-    """A diagonally implicit method, applied to u and not to θ. Stage i is the least-squares solution of
+    """A diagonally implicit method, applied to u and not to θ. Stage i solves, by least squares,
 
         u(θᵢ) - h aᵢᵢ F(θᵢ) = u(θ) + h Σ aᵢⱼ F(θⱼ)
 
@@ -158,7 +158,7 @@ class _Stage(NamedTuple):
         """θ by Gauss–Newton from `start + guess`, and whether that converged.
 
         The first iteration damps the whole way from `start`, so that the guess leaves no trace in
-        directions that u doesn't see. The others damp only their own change, which removes the bias.
+        directions that u doesn't see. The rest damp only their own change, which removes the bias.
         """
         model, columns = self.equation.model, self.draw.columns
         if columns is not None:

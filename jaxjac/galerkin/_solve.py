@@ -1,5 +1,6 @@
 """`solve`: check the options, run diffrax's loop, and gather the results."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ from .._errors import SparsityError
 from .._space import PyTree
 from .._trace.call import is_tracer
 from ._linear import checked_columns
-from ._methods import method_for
+from ._methods import Explicit, method_for
 from ._model import Equation, Model
-from ._options import count, number, optional, random_key
+from ._options import count, optional, random_key
 from ._points import checked, rms
 from ._solution import Solution, Status, raise_on_failure
 from ._stepping import Controller, ProgressBar, Stepper
@@ -59,10 +60,10 @@ def solve(
             equation: `Kvaerno3()`, `Kvaerno4()`, `Kvaerno5()` or `ImplicitEuler()`.
         dt: Take fixed steps of at most this size, and not adaptive ones.
         rtol: A step's error in u, relative to u; both are root mean squares over the points.
-            By default 1e-6 (1e-4 in float32).
+            By default 1e-6, or 1e-8 for explicit steps of a linear model in float64.
         atol: Added to that tolerance. By default `rtol` times 1% of the initial u.
         damping: Added to the diagonal of JᵀJ / n, for n points. By default it is 1e-7 of that
-            diagonal's mean (1e-5 in float32).
+            diagonal's mean (2e-6 in float32).
         stabilize: Whether explicit steps also steer the parameters to keep the residual small.
             It takes a second, larger least-squares solve, and the derivative of `rhs`.
         sampler: `sampler(key, t, params, points)` returns new points from the old, once a step.
@@ -81,7 +82,6 @@ def solve(
     """
     flat, theta = Model.of(model, params)
     dtype = theta.dtype
-    rtol = _tolerance(rtol, flat)
     steps = optional("dt", dt, dtype)
     times = _times(ts, dtype)
     if max_steps is None:
@@ -97,7 +97,7 @@ def solve(
         sampler,
         checked_columns(columns, theta.size),
         random_key(key),
-        rtol,
+        _checked_rtol(rtol, flat),
         optional("atol", atol, dtype, zero=True),
         dt is not None,
     )
@@ -120,9 +120,7 @@ def _integrate(
     model = equation.model
     # A mistake in the user's functions should be reported from here, not from inside diffrax.
     jax.eval_shape(lambda: equation.forces(ts[0], theta, stepper.points))
-    if stepper.atol is None:
-        atol = 0.01 * stepper.rtol * lax.stop_gradient(rms(model.values(theta, stepper.points)))
-        stepper = eqx.tree_at(lambda s: s.atol, stepper, atol, is_leaf=lambda x: x is None)
+    stepper = _with_tolerances(stepper, theta)
     found = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, y, args: y),  # unused: the stepper holds the equation
         stepper,
@@ -197,10 +195,24 @@ def _planned_steps(ts: Any, dt: Any) -> int:
     return 1 << max(steps.bit_length(), 12)
 
 
-def _tolerance(rtol: Any, model: Model) -> jax.Array:
-    rtol = (1e-6 if model.eps < 1e-10 else 1e-4) if rtol is None else rtol
-    tolerance = number("rtol", rtol, model.space.dtype)
-    if _is_known(rtol) and rtol < 4 * model.eps:
+def _with_tolerances(stepper: Stepper, theta: jax.Array) -> Stepper:
+    """Fill in the defaults.
+
+    A fine linear basis has fast waves, which limit explicit steps. They grow until the error
+    estimate notices, at about a thousand times the tolerance, and a tight one costs no more steps.
+    """
+    model, rtol, atol = stepper.equation.model, stepper.rtol, stepper.atol
+    if rtol is None:
+        is_tight = isinstance(stepper.method, Explicit) and model.is_linear(theta, stepper.points)
+        rtol = jnp.array(max(1e-8 if is_tight else 1e-6, 8 * model.eps), theta.dtype)
+    if atol is None:
+        atol = 0.01 * rtol * lax.stop_gradient(rms(model.values(theta, stepper.points)))
+    return dataclasses.replace(stepper, rtol=rtol, atol=atol)
+
+
+def _checked_rtol(rtol: Any, model: Model) -> jax.Array | None:
+    tolerance = optional("rtol", rtol, model.space.dtype)
+    if rtol is not None and _is_known(rtol) and rtol < 4 * model.eps:
         remedy = "." if model.eps < 1e-10 else ", or use float64 parameters (set jax_enable_x64)."
         raise SparsityError(
             f"rtol={rtol} is below the precision of the parameters. Raise it above "

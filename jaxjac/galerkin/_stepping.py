@@ -35,7 +35,7 @@ class SolverState(NamedTuple):
 class Stepper(diffrax.AbstractSolver):
     """Steps the pair of θ and the latest residual.
 
-    diffrax keeps the old state after a rejected step, so the retry sees the same points and columns.
+    diffrax keeps the old state after a rejected step, so a retry has the same points and columns.
     """
 
     equation: Equation
@@ -44,8 +44,8 @@ class Stepper(diffrax.AbstractSolver):
     sampler: Callable[..., PyTree] | None
     columns: int | jax.Array | None
     key: jax.Array
-    rtol: jax.Array
-    atol: jax.Array
+    rtol: Any  # these two are None until `solve` fills in their defaults
+    atol: Any
     fixed_steps: bool
 
     term_structure: ClassVar[Any] = diffrax.ODETerm
@@ -120,7 +120,7 @@ class ControllerState(NamedTuple):
 
 
 class Controller(diffrax.AbstractStepSizeController):
-    """Steps of at most `dt`, or else by PI control. They divide the way to each saved time evenly."""
+    """Steps of at most `dt`, or else by PI control, that evenly divide the way to a saved time."""
 
     ts: jax.Array
     dt: jax.Array | None

@@ -14,6 +14,7 @@ from ._model import Equation, Leaves, Model
 from ._options import optional, random_key
 from ._points import checked, ratio, rms
 
+DAMPING = 1e-7  # by default, as a fraction of the mean diagonal entry of JᵀJ / n
 LOOKAHEAD = 0.1  # the stabilization looks ahead by the time in which u changes by this fraction
 
 
@@ -35,7 +36,7 @@ def vector_field(
             is not None, it is passed as a fourth argument.
         points: An array or a pytree of arrays with one row for each point, or `Weighted` points.
         damping: Added to the diagonal of JᵀJ / n, for n points. By default it is 1e-7 of that
-            diagonal's mean (1e-5 in float32).
+            diagonal's mean (2e-6 in float32).
         stabilize: Whether to add the correction that `solve` adds by default.
         columns: Move only these parameters: indices in `ravel_pytree`'s order, or how many to draw
             with `key`. They are the same in every call of the field.
@@ -78,7 +79,7 @@ def damping_for(equation: Equation, J: Jacobian) -> jax.Array:
     """A default that doesn't depend on the units of u, or on the size of the domain."""
     if equation.damping is not None:
         return equation.damping
-    return (1e-7 if equation.model.eps < 1e-10 else 1e-5) * J.diagonal().mean()
+    return max(DAMPING, 16 * equation.model.eps) * J.diagonal().mean()
 
 
 def _correction(

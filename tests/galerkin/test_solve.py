@@ -41,6 +41,7 @@ def test_follows_the_closed_form():
     assert solution.residuals.shape == (4,) and solution.residuals.max() < 1e-5
 
 
+@pytest.mark.once
 def test_the_tolerance_sets_the_work():
     loose, tight = run(rates(), rtol=1e-3), run(rates(), rtol=1e-10)
     assert 2 * loose.num_steps < tight.num_steps
@@ -96,6 +97,16 @@ def test_fixed_steps_and_the_residual():
 
     with pytest.raises(galerkin.SolveError, match=r"t = 0: .*unstable.*smaller dt"):
         galerkin.solve(sines, rhs, jnp.ones(2), [0, 1, 2], RING, **options | {"dt": 1.0})
+
+
+@pytest.mark.once
+def test_fast_waves_of_a_linear_model_stay_small():
+    """Tsit5 amplifies the second wave at all but the shortest steps."""
+    rhs = lambda u, t, x: 1j * (u(x) - 1000 * (u(x) + jax.jacfwd(jax.jacfwd(u))(x)) / 3)
+    start = np.array([1, 1e-7], complex)
+    model = lambda a, x: a @ jnp.sin(np.array([1, 2]) * x)
+    solution = galerkin.solve(model, rhs, start, [0, 2], RING)
+    assert_close(solution.final_params, start * np.exp([2j, 2002j]), 5e-5)
 
 
 def test_a_stiff_equation_takes_few_implicit_steps():
