@@ -172,7 +172,10 @@ def _tangents(tableau: Tableau, k: jax.Array, operands: PyTree, moving: PyTree) 
 
     def stage(dk: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         i, fractions, weights, diagonal = row
-        shift, d_shift = combine(weights, k) + diagonal * k[implicit * count + i], combine(weights, dk)
+        shift, d_shift = (
+            combine(weights, k) + diagonal * k[implicit * count + i],
+            combine(weights, dk),
+        )
 
         def increment(j: int, operands: PyTree, shift: jax.Array) -> jax.Array:
             increments, t0, t1, y, _ = operands

@@ -14,8 +14,10 @@ from jax import lax
 from .._band import is_narrow
 from .._operators import Operator
 from .._pattern import Pattern
+from .._solve.banded import Banded, loops_are_kernels
 from .._solve.choose import choose
 from .._solve.method import SquareMethod
+from .._solve.tridiagonal import Tridiagonal
 from .._space import PyTree
 from .._transforms import sparse_jacobian
 from .derivatives import constant
@@ -23,6 +25,8 @@ from .flat import Flat
 from .sparsity import Sparsity
 
 Linear = Callable[[jax.Array], jax.Array]
+
+_THREE_DIAGONALS = Banded(1, 1)
 
 
 class Factored(eqx.Module):
@@ -77,6 +81,9 @@ class StageSolver(lx.AbstractLinearSolver[Factored]):
     def _method(self) -> SquareMethod:
         method = choose(self._pattern, "auto")
         assert isinstance(method, SquareMethod)
+        fast_loops = jax.default_backend() == "cpu" and loops_are_kernels()
+        if isinstance(method, Tridiagonal) and fast_loops:
+            return _THREE_DIAGONALS  # LAPACK's routine would factor again in every solve
         return method
 
 

@@ -104,20 +104,25 @@ def require_ode(terms: PyTree) -> None:
 def _stages(
     increment: Any, t0: jax.Array, t1: jax.Array, y: jax.Array, solver: StageSolver
 ) -> jax.Array:
-    _, push = jax.linearize(lambda y: increment(t0, y), y)
+    """The stages u of one step, as `rodas` defines them."""
+    first, push = jax.linearize(lambda y: increment(t0, y), y)
     solve = invert(lambda v: v - rodas.GAMMA * push(v), y, solver)
     _, slope = jax.jvp(lambda t: increment(t, y), (t0,), (t1 - t0,))
     # A forcing such as √t has no slope at the start. The error estimate then picks a short step.
     slope = jnp.where(jnp.isfinite(slope), slope, 0)
 
-    def stage(u: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        i, t, state, coupling, share = row
-        b = increment(t, y + combine(state, u)) + combine(coupling, u) + share * slope
-        return lax.dynamic_update_index_in_dim(u, solve(rodas.GAMMA * b), i, 0), None
+    # Each round evaluates the vector field for the next. Within one round, XLA would fuse it into
+    # the solver's gather, where it isn't vectorized.
+    def stage(carry: tuple[jax.Array, jax.Array], row: tuple[jax.Array, ...]) -> tuple[Any, None]:
+        (u, value), (i, t, state, coupling, share) = carry, row
+        b = rodas.GAMMA * (value + combine(coupling, u) + share * slope)
+        u = lax.dynamic_update_index_in_dim(u, solve(b), i, 0)
+        return (u, increment(t, y + combine(state, u))), None
 
+    tables = np.roll(rodas.STATES, -1, 0), rodas.COUPLING, rodas.SLOPES
     rows = (
         np.arange(rodas.STAGES, dtype=np.uint32),
-        stage_times(rodas.TIMES, t0, t1),
-        *(table.astype(y.dtype) for table in (rodas.STATES, rodas.COUPLING, rodas.SLOPES)),
+        stage_times(np.roll(rodas.TIMES, -1), t0, t1),
+        *(table.astype(y.dtype) for table in tables),
     )
-    return lax.scan(stage, jnp.zeros((rodas.STAGES, y.size), y.dtype), rows)[0]
+    return lax.scan(stage, (jnp.zeros((rodas.STAGES, y.size), y.dtype), first), rows)[0][0]

@@ -42,9 +42,13 @@ class Banded(SquareMethod):
         def by_vectors(factors: Factors, b: jax.Array) -> jax.Array:
             return apply_linear(functools.partial(substitute, factors), b, transposed)
 
-        if self.lower + self.upper >= BY_SCALARS or not (COMPILES_SMALL_LOOPS or _can_mark()):
+        if self.lower + self.upper >= BY_SCALARS or not loops_are_kernels():
             return by_vectors(factors, b)
-        by_scalars = _as_one_kernel(functools.partial(_by_scalars, transposed=transposed))
+
+        def by_scalars(factors: Factors, b: jax.Array) -> jax.Array:
+            x, first = _as_one_kernel(_by_scalars)(factors, b, transposed)
+            return lax.dynamic_update_slice(x, first, (0,))
+
         return lax.platform_dependent(factors, b, cpu=by_scalars, default=by_vectors)
 
 
@@ -76,8 +80,11 @@ def substitute(factors: Factors, b: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="transposed")
-def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> jax.Array:
-    """`substitute`, with a carry that stays in registers. Each row waits for the one before."""
+def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> tuple[jax.Array, jax.Array]:
+    """`substitute`, with a carry that stays in registers. Each row waits for the one before.
+
+    The solution's first element is returned again, as `_as_one_kernel` needs two results.
+    """
     lower, width = factors.multipliers.shape[1], factors.rows.shape[1]
     scan = functools.partial(lax.scan, unroll=1 if COMPILES_SMALL_LOOPS else 4)
 
@@ -94,7 +101,7 @@ def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> jax.Array:
         row, y = step
         for i in range(width - 1, 0, -1):  # the newest unknown last
             y -= row[i] * known[i - 1]
-        x = y / row[0]
+        x = y * (1 / row[0])  # the division need not wait
         return [x, *known][:-1], x
 
     def solve(b: jax.Array) -> jax.Array:
@@ -103,7 +110,13 @@ def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> jax.Array:
         zeros = [jnp.zeros_like(b, shape=())] * (width - 1)
         return scan(up, zeros, (factors.rows, y), reverse=True)[1]
 
-    return apply_linear(solve, b, transposed)
+    x = apply_linear(solve, b, transposed)
+    return x, x[:1]
+
+
+def loops_are_kernels() -> bool:
+    """Whether a CPU runs the loops of a narrow band as one kernel each."""
+    return COMPILES_SMALL_LOOPS or _can_mark()
 
 
 def _can_mark() -> bool:
@@ -115,7 +128,8 @@ def _as_one_kernel(jitted: Callable[..., Any]) -> Callable[..., Any]:
     """Give a call the mark that XLA gives to the loops it compiles as one kernel.
 
     Without it, versions before 0.12 run a loop an operation at a time, 15 times slower on a narrow
-    band. Such a kernel can't hold a large sum.
+    band. Such a kernel can't hold a large sum. And at least two of its results must be used: XLA
+    would share a large lone result among threads, and then fail to compile the call.
     """
     if not _can_mark():
         return jitted

@@ -1,0 +1,236 @@
+"""Work against precision on stiff ODEs, beside SciPy, and a gradient at a million unknowns.
+
+    python -m benchmarks.ode [million] [brusselator] [robertson] [--plot FILE]
+
+Every solver runs at a ladder of tolerances. The table has its first run that meets the goal.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import diffrax
+import jax
+import numpy as np
+import scipy.integrate
+import scipy.sparse
+
+import jaxjac
+from benchmarks import problems
+
+GOAL = 1e-5
+TOLERANCES = np.logspace(-3, -8, 11)
+SOLVERS = {"Rosenbrock": jaxjac.Rosenbrock(), "Kvaerno5": diffrax.Kvaerno5()}
+
+
+class Problem(NamedTuple):
+    """SciPy gets the unknowns of each point side by side, so that LSODA sees five diagonals."""
+
+    title: str
+    field: Callable
+    start: Any
+    parameter: float
+    end: float
+    floor: float  # atol over rtol
+    flatten: Callable
+    numpy_field: Callable
+    pattern: Any
+    error: Callable
+
+
+class Run(NamedTuple):
+    tolerance: float
+    error: float
+    seconds: float
+    steps: int
+
+
+def brusselator(size=5000):
+    def numpy_field(t, y):
+        padded = np.concatenate([[1.0, 3.0], y, [1.0, 3.0]])
+        slope = (size + 1) ** 2 / 50 * (padded[4:] - 2 * y + padded[:-4])
+        u, v = y[::2], y[1::2]
+        reaction = u * u * v - 3 * u
+        slope[::2] += 1 + reaction - u
+        slope[1::2] -= reaction
+        return slope
+
+    start, flatten = problems.brusselator_1d_start(size), lambda y: np.stack(y, -1).ravel()
+    options = {"rtol": 1e-11, "atol": 1e-11, "lband": 2, "uband": 2, "t_eval": [10]}
+    exact = scipy.integrate.solve_ivp(numpy_field, (0, 10), flatten(start), "LSODA", **options).y
+    neighbors = sum(scipy.sparse.eye_array(2 * size, k=k) for k in (-2, 2))
+    return Problem(
+        f"brusselator_1d, {2 * size:,} unknowns, t = 10",
+        *(problems.brusselator_1d, start, 3.0, 10, 1, flatten, numpy_field),
+        pattern=blocks(size, np.ones((2, 2))) + neighbors,
+        error=lambda y: abs(y - exact.ravel()).max(),
+    )
+
+
+def robertson(size=3000):
+    def numpy_field(t, y):
+        a, b, c = y.reshape(-1, 3).T
+        back, on = 1e4 * b * c - 0.04 * a, 3e7 * b * b
+        return np.stack([back, -back - on, on], 1).ravel()
+
+    options = {"rtol": 1e-12, "atol": 1e-16, "t_eval": [100]}
+    exact = scipy.integrate.solve_ivp(numpy_field, (0, 100), [1, 0, 0], "Radau", **options).y
+    start = np.tile([1.0, 0, 0], (size, 1))
+    return Problem(
+        f"robertson, {size:,} blocks, t = 100",
+        *(problems.robertson, start, 0.04, 100, 1e-4, np.ravel, numpy_field),
+        pattern=blocks(size, np.array([[1, 1, 1], [1, 1, 1], [0, 1, 1]])),
+        error=lambda y: abs(y.reshape(-1, 3) / exact.T - 1).max(),
+    )
+
+
+def blocks(count, block):
+    return scipy.sparse.kron(scipy.sparse.eye_array(count), block, "csc")
+
+
+def timed(function, *args):
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*args))
+    return time.perf_counter() - start, result
+
+
+def ours(problem, solver):
+    """The seconds to trace and compile, and a function from a tolerance to an end and its steps."""
+
+    def solve(tolerance, start, parameter):
+        solution = jaxjac.diffeqsolve(
+            *(diffrax.ODETerm(problem.field), solver, 0, problem.end, None, start, parameter),
+            stepsize_controller=diffrax.PIDController(tolerance, tolerance * problem.floor),
+        )
+        return solution.ys, solution.stats["num_steps"]
+
+    inputs = problem.start, problem.parameter
+    setup, compiled = timed(lambda: jax.jit(solve).lower(GOAL, *inputs).compile())
+
+    def run(tolerance):
+        ys, steps = compiled(float(tolerance), *inputs)
+        return problem.flatten(ys), int(steps)
+
+    return setup, run
+
+
+def scipys(problem, method, **options):
+    def run(tolerance):
+        start, atol = problem.flatten(problem.start), tolerance * problem.floor
+        solver = method(
+            problem.numpy_field, 0, start, problem.end, rtol=tolerance, atol=atol, **options
+        )
+        steps = 0
+        while solver.status == "running":
+            solver.step()
+            steps += 1
+        return solver.y, steps
+
+    return 0, run
+
+
+def ladder(problem, run):
+    """Runs at ever tighter tolerances, until the goal is passed a hundred times over."""
+    runs = []
+    for tolerance in TOLERANCES:
+        seconds, (y, steps) = timed(run, tolerance)
+        repeats = [timed(run, tolerance)[0] for _ in range(2 if seconds < 1 else 0)]
+        runs.append(Run(tolerance, problem.error(y), min([seconds, *repeats]), steps))
+        if runs[-1].error < GOAL / 100:
+            break
+    return runs
+
+
+def compare(problem):
+    entrants = {
+        "SciPy BDF": scipys(problem, scipy.integrate.BDF, jac_sparsity=problem.pattern),
+        "SciPy LSODA, banded": scipys(problem, scipy.integrate.LSODA, lband=2, uband=2),
+        **{f"jaxjac, {name}": ours(problem, solver) for name, solver in SOLVERS.items()},
+    }
+    print(f"| {problem.title} | rtol | error | steps | seconds | over BDF | compile, s |")
+    ladders, baseline = {}, None
+    for name, (setup, run) in entrants.items():
+        ladders[name] = ladder(problem, run)
+        best = next((run for run in ladders[name] if run.error <= GOAL), ladders[name][-1])
+        baseline = baseline or best.seconds
+        print(
+            f"| {name} | {best.tolerance:.0e} | {best.error:.1e} | {best.steps} | "
+            f"{best.seconds:.3f} | {best.seconds / baseline:.2f} | {setup:.1f} |",
+            flush=True,
+        )
+    print()
+    return ladders
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((4.5 * len(results), 3.6), layout="constrained")
+    for axes, (title, ladders) in zip(
+        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
+    ):
+        for (name, runs), marker in zip(ladders.items(), "s^oD", strict=True):
+            _, errors, seconds, _ = zip(*runs, strict=True)
+            axes.loglog(errors, seconds, marker=marker, markersize=4, label=name)
+        axes.axvline(GOAL, color="0.6", linestyle=":")
+        axes.set(title=title, xlabel="largest error at the end", ylabel="seconds")
+        axes.invert_xaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(path, dpi=100)
+
+
+def million(name, size=500_000):
+    """The mean of u at t = 0.5, and its derivative in b. A coarse grid gives almost the same."""
+
+    def mean(b, start):
+        solution = jaxjac.diffeqsolve(
+            *(diffrax.ODETerm(problems.brusselator_1d), SOLVERS[name], 0, 0.5, 0.01, start, b),
+            stepsize_controller=diffrax.PIDController(1e-4, 1e-4),
+            max_steps=256,
+        )
+        return solution.ys[0].mean(), solution.stats["num_steps"]
+
+    start = problems.brusselator_1d_start(size)
+    both = jax.jit(jax.value_and_grad(mean, has_aux=True))
+    setup, compiled = timed(lambda: both.lower(3.0, start).compile())
+    seconds, ((_, steps), slope) = timed(compiled, 3.0, start)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    coarse = jax.jit(lambda b: mean(b, problems.brusselator_1d_start())[0])
+    error = abs(slope / ((coarse(3.001) - coarse(2.999)) / 0.002) - 1)
+    print(f"| {name} | {steps} | {setup:.1f} | {seconds:.1f} | {peak:.2f} | {error:.0e} |")
+
+
+def main():
+    compared = {problem.__name__: problem for problem in (brusselator, robertson)}
+    names = ["million", *compared]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {names}; by default all")
+    parser.add_argument("--plot", metavar="FILE", help="where to save the work-precision plot")
+    options = parser.parse_args()
+    parts = options.parts or names
+    if unknown := set(parts) - set(names):
+        parser.error(f"{sorted(unknown)} is not among {names}")
+    print(f"JAX {jax.__version__}, diffrax {diffrax.__version__}, SciPy {scipy.__version__}\n")
+    if "million" in parts:  # first, as a child's peak memory starts from its parent's
+        print(
+            "| 10⁶ unknowns, with gradient | steps | compile, s | run, s | peak GB | error |",
+            flush=True,
+        )
+        for name in SOLVERS:
+            process = multiprocessing.get_context("spawn").Process(target=million, args=(name,))
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise SystemExit(f"{name} failed")
+        print()
+    chosen = [make() for name, make in compared.items() if name in parts]
+    results = {problem.title: compare(problem) for problem in chosen}
+    if options.plot and results:
+        plot(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()
