@@ -200,17 +200,18 @@ def spline():
         values = [(1 - t) ** 3, 3 * t**3 - 6 * t**2 + 4, 3 * (t + t**2 - t**3) + 1, t**3]
         return jnp.stack(values) @ c[(cell.astype(int) + jnp.arange(4)) % len(c)] / 6
 
-    def by_svd(c, x, b):
-        return jnp.linalg.lstsq(jax.jacfwd(jax.vmap(model, (None, 0)))(c, x), b)[0]
+    def by_cholesky(c, x, b):
+        matrix = jax.vmap(jax.grad(model), (None, 0))(c, x)
+        return jax.scipy.linalg.solve(matrix.T @ matrix, b @ matrix, assume_a="pos")
 
     with jax.enable_x64():
         x = jnp.asarray((np.arange(4096) + rng.uniform(size=4096)) / 4096)
         candidates = {
-            "jacfwd and SVD": by_svd,
+            "dense normal equations": by_cholesky,
             "lstsq": lambda c, x, b: jaxjac.sample_jacobian(model)(c, x).lstsq(b),
         }
-        title = "Least squares with 1,024 periodic cubic splines on 4,096 points, float64"
-        seconds, _ = compare(title, candidates, normal(1024), x, normal(4096), rounds=3)
+        title = "Least squares with 1,280 periodic cubic splines on 4,096 points, float64"
+        seconds, _ = compare(title, candidates, normal(1280), x, normal(4096), rounds=3)
     print(f"  {seconds[0] / seconds[1]:.0f} times faster")
 
 
