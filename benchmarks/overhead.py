@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import timeit
+import warnings
 
 import jax
 
@@ -31,6 +32,7 @@ def microseconds(jacobians, arguments, number):
 
 
 def main():
+    warnings.simplefilter("ignore", jaxjac.SparsityWarning)  # so small a convolution is wide
     print("| problem | unknowns | jitted, µs | dense | not jitted, µs | dense |")
     print(f"|{' --- |' * 6}")
     for name, size in SIZES.items():
