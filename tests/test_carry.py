@@ -1,5 +1,6 @@
 """The CPU's schedule for large problems, which carries entries, here switched on for small ones."""
 
+import functools
 import importlib
 import os
 import warnings
@@ -16,6 +17,7 @@ from jaxjac._carry import Recipe, record
 from .detect.programs import random_program
 from .helpers import FORMATS, MODES, assert_same, densify, normal, ring, stencil
 
+DETECT = importlib.import_module("jaxjac._detect.detect")
 SEEDS = range(*map(int, os.environ.get("JAXJAC_SEEDS", "100:112").split(":")))
 TRIANGLES = np.random.default_rng(0).integers(0, 24, (30, 3))
 
@@ -24,7 +26,7 @@ TRIANGLES = np.random.default_rng(0).integers(0, 24, (30, 3))
 def carried(monkeypatch):
     """Carries whatever can be carried, whatever it costs. The list grows each time."""
     runs, run, finish = [], Recipe.run, record.Recorder.finish
-    cache = importlib.import_module("jaxjac._detect.detect")._cache
+    cache = DETECT._cache
 
     def finish_for_free(self, *args):
         self.work = 0
@@ -59,6 +61,7 @@ CASES = {
     "convolution": convolved,
     "branches": lambda x: jnp.where(x > 0, jnp.roll(x, 1) ** 2, x[::-1]) * (np.arange(24) % 3),
     "one entry in two lanes": lambda x: x[np.arange(24) // 2] * x[np.arange(24) * 5 % 24] * x,
+    "as a kernel": lambda x: jnp.convolve(normal(6), x[:3]),
     "complex inside": lambda x: jnp.abs(x[1:] + 1j * x[:-1]) * jnp.exp(1j * x[1:]).imag,
 }
 
@@ -71,6 +74,95 @@ def test_values_and_pattern(transform, dense, name, carried):
     assert carried
     assert_same(J.todense(), jax.jit(dense(f))(x))
     assert J.pattern == jaxjac.jacobian_sparsity(f, x)
+
+
+def test_seeds_gathered_at_indices_from_data(carried):
+    x = normal(8)
+    f = lambda x: jnp.stack([x, jnp.zeros(8)])[(x > 0).astype(int), np.arange(8)]
+    J = jaxjac.sparse_jacfwd(f)(x)
+    assert_same(J.to_scipy().toarray(), np.diag(np.asarray(x) <= 0).astype(float))
+    assert carried
+
+
+@pytest.mark.once
+def test_only_a_leaf_without_entries_varies_over_the_mesh(carried):
+    def diagonal(a):
+        f = lambda x: (x**2, x * a * np.zeros(2))
+        return jaxjac.sparse_jacfwd(f)(jnp.arange(2.0)).values
+
+    mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(diagonal, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    assert_same(jax.jit(mapped)(normal(8)), np.tile([0.0, 2.0], 4))
+    assert carried
+
+
+def test_partial_sums_on_explicit_axes_take_passes(carried):
+    def f(x, w):
+        partial = jnp.dot(w, w, out_sharding=jax.P(unreduced={"i"}))
+        return x * jax.reshard(partial, jax.P())
+
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Explicit,))):
+        w = jax.device_put(np.ones(4), jax.P("i"))
+        values = jax.jit(jaxjac.sparse_jacfwd(f))(np.ones(3), w).values
+    assert_same(values, np.full(3, 4.0))
+    assert not carried
+
+
+def test_an_empty_result_has_no_lanes(carried):
+    f, x = lambda x: (jnp.split(ring(x), [0])[0], x[np.array([3, 1, 2, 7])] ** 2), normal(8)
+    assert_same(jax.jit(jaxjac.sparse_jacfwd(f, format="dense"))(x), jax.jit(jax.jacfwd(f))(x))
+    assert carried
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:.*has a dense row")
+@pytest.mark.parametrize("width", [127, 128])
+def test_long_rows(width, carried):
+    """Two sums, as the longest rows may also come from adding short ones."""
+    a, b = normal(2, 100), normal(2, width - 100)
+    J = jaxjac.sparse_jacfwd(lambda x: a @ x[:100] + b @ x[100:])(normal(width))
+    assert_same(J.to_scipy().toarray(), np.hstack([a, b]))
+    assert bool(carried) == (width == 127)
+
+
+def differences(x):
+    return x**2 @ (np.eye(100, k=1) - np.eye(100, k=-1))
+
+
+def layers(x):
+    return jnp.tanh(x @ np.ones((100, 100))) @ np.ones(100)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:.*has a dense row")
+@pytest.mark.parametrize(
+    "transform, f",
+    [
+        (jaxjac.sparse_jacfwd, differences),
+        (jaxjac.sparse_jacfwd, layers),
+        (jaxjac.sparse_jacrev, layers),
+    ],
+)
+def test_long_sums_are_not_written_out_in_vain(transform, f, carried, monkeypatch):
+    x, stored, expand = jax.ShapeDtypeStruct((3, 100), float), [], DETECT.expand
+
+    def count(graph, result, *args):
+        stored.append(graph.edges + len(result.slots) * result.size)
+        return expand(graph, result, *args)
+
+    monkeypatch.setattr(DETECT, "expand", count)
+    jax.eval_shape(transform(f), x)
+    assert stored[0] <= 4 * x.size and not carried
+
+
+def test_a_stencil_applied_over_and_over_takes_passes(carried):
+    def steps(count):
+        return lambda x: functools.reduce(lambda x, _: ring(x), range(count), x)
+
+    jax.eval_shape(jaxjac.sparse_jacfwd(steps(7)), normal(40))
+    assert not carried
+    jax.eval_shape(jaxjac.sparse_jacfwd(steps(2)), normal(40))
+    assert carried
 
 
 @MODES

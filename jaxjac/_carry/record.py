@@ -8,10 +8,10 @@ import jax
 from jax.interpreters.ad import zeros_like_aval
 
 from .._band import Band, is_narrow
-from .._detect import Findings, primitives
+from .._detect import Findings, host, primitives
 from .._detect.context import RULES, Context
 from .._detect.graph import MAX_SLOTS
-from .._detect.value import Value
+from .._detect.value import UNKNOWN, Value
 from .._pattern import Pattern
 from .._trace import Op, Program
 from .readout import band_reader, entry_reader
@@ -19,7 +19,8 @@ from .steps import MAX_TERMS, Lanes, step
 
 SMALL = 2**12  # with fewer inputs and outputs than this, the passes cost next to nothing
 MAX_LANES = 2**12  # over all operations, as each lane of each is compiled
-_MOVES = primitives.MOVES | {"gather"}
+FEW_LANES = 2**8  # beyond this many, the passes are quicker unless operations have on average
+THIN = 4  # at most this many lanes. A stencil that is applied over and over has more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Recipe:
             if op.outputs[0] not in self.steps:  # it has no slots
                 return [[] for _ in op.outputs]
             tangents = {p: operands[p] for p, v in enumerate(op.inputs) if v not in known}
-            return self.steps[op.outputs[0]](op, tangents, operands)
+            results = self.steps[op.outputs[0]](op, tangents, operands)
+            return [x if aval.size else [] for x, aval in zip(results, op.types, strict=True)]
 
         lanes: list[Lanes] = [[seed] for seed in seeds]
         results = program.interpret(lanes, known.__getitem__, apply)
@@ -59,7 +61,7 @@ class Recorder:
         self.active = (
             findings.linearity.linear
             and max(side.source.size, side.target.size) >= SMALL
-            and not any(any(types[v].sharding.spec) for v in self.tangents if _is_array(types[v]))
+            and not any(map(_is_sharded, types))
             and all(map(self._is_plain, findings.program.ops))
         )
 
@@ -68,23 +70,26 @@ class Recorder:
     ) -> Sequence[Value] | None:
         """The results of `op`, or None to leave it to the usual rule."""
         tangents = [p for p, v in enumerate(op.inputs) if v in self.tangents]
-        if not self.active or (found := step(context, op, operands, tangents)) is None:
+        found = step(context, op, operands, tangents) if self.active else None
+        if found is None or (count := max(len(x.slots) for x in found.results)) > MAX_TERMS:
             self.active = False
-            return None
-        self.steps[op.outputs[0]], count = found.run, len(found.results[0].slots)
-        if op.name in _MOVES and self.moved.issuperset(op.inputs[p] for p in tangents):
+            if all(len(x.slots) <= MAX_SLOTS for x in operands):
+                return None
+            return context.apply_rule(op, [_condensed(context, x) for x in operands])
+        self.steps[op.outputs[0]] = found.run
+        if self.moved.issuperset(op.inputs[p] for p in tangents) and _only_moves(op, operands):
             self.moved.update(op.outputs)
             if count == 1 and all(x.slots and x.slots[0].all() for x in found.results):
                 self.steps[op.outputs[0]] = _ones
         size = sum(x.size for x in found.results)
         self.lanes += count if count <= MAX_SLOTS else 1
         self.work, self.pass_work = self.work + count * size, self.pass_work + size
-        self.active = self.lanes <= MAX_LANES and count <= MAX_TERMS
+        self.active = self.lanes <= MAX_LANES
         return found.results
 
     def finish(self, result: Value, pattern: Pattern) -> Recipe | None:
         """The recipe, given the flat result and its pattern."""
-        if not (self.active and pattern.nnz):
+        if not (self.active and pattern.nnz) or self.lanes > max(FEW_LANES, THIN * len(self.steps)):
             return None
         band, entries = band_reader(result.slots, pattern), None
         if not is_narrow(pattern.T if self.transposed and band else pattern):
@@ -106,10 +111,29 @@ class Recorder:
         return is_single and tangents <= {*primitives.linear_operands(op)}
 
 
+def _condensed(context: Context, x: Value) -> Value:
+    """With no more slots than detection's own rules would have given it."""
+    if len(x.slots) <= MAX_SLOTS:
+        return x
+    strides = zip(*(slot.strides for slot in x.slots), strict=True)
+    unbroadcast = host.key(*(slice(None if any(steps) else 1) for steps in strides))
+    core = x.map(lambda slot: slot[unbroadcast])
+    return Value(core.shape, [context.graph.condense(core)]).broadcast(x.shape)
+
+
+def _only_moves(op: Op, operands: Sequence[Value]) -> bool:
+    """Whether each element of the result is the one that its slot names, whatever the data."""
+    if op.name == "gather":
+        return bool(operands[1].indices().min(initial=0) >= UNKNOWN // 2)
+    return op.name in primitives.MOVES
+
+
 def _ones(op: Op, *_: Any) -> list[Lanes]:
     """The lanes of seeds that were only moved. XLA would store a `roll` of ones."""
     return [[zeros_like_aval(aval) + 1] for aval in op.types]
 
 
-def _is_array(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray)
+def _is_sharded(aval: Any) -> bool:
+    """Along a mesh's explicit axes, where JAX can't type the slices that lanes take."""
+    spec = aval.sharding.spec if isinstance(aval, jax.core.ShapedArray) else jax.P()
+    return any((*spec.partitions, spec.unreduced, spec.reduced))

@@ -5,6 +5,7 @@ A lane is zero wherever its slot is empty, so two lanes may be added wherever th
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,8 +26,10 @@ from .._space import cast
 from .._trace import Op, bind
 from .terms import arrange, term_count
 
-MAX_TERMS = 256  # in one element of a sum
+MAX_TERMS = 127  # in one element. `expand` counts an element's slots in eight bits
+MAX_WIDE = 2**26  # in a whole array that has more than `MAX_SLOTS` in each element
 MERGED = 4 * MAX_SLOTS  # up to this many terms are searched for equal slots
+REDUNDANT = 4  # a long sum with more terms than this for each of its seeds is left to the passes
 
 # A list, or one array with the lanes along its last axis where there are too many to write out.
 Lanes = list[jax.Array] | jax.Array
@@ -44,7 +47,11 @@ class Step(NamedTuple):
 
 def step(context: Context, op: Op, operands: Sequence[Value], tangents: list[int]) -> Step | None:
     """The step for `op`, whose operands at `tangents` are tangents, if there is a cheap one."""
-    if op.name in ("reduce_sum", "dot_general", "conv_general_dilated"):
+    is_sum = op.name in ("reduce_sum", "dot_general", "conv_general_dilated")
+    terms = max(len(x.slots) for x in operands) * (term_count(op) if is_sum else 1)
+    if not 0 < terms <= (MAX_TERMS if terms * math.prod(op.shape) <= MAX_WIDE else MAX_SLOTS):
+        return None
+    if is_sum:
         return _sum(context, op, operands, *tangents)
     if op.name in primitives.MOVES:
         results = context.apply_rule(op, operands)
@@ -151,15 +158,19 @@ def _total(arrays: Sequence[jax.Array]) -> jax.Array:
 def _sum(context: Context, op: Op, operands: Sequence[Value], side: int) -> Step | None:
     """A short sum, with or without factors: each of its terms has a slot of its own."""
     x, count = operands[side], term_count(op)
-    if not 0 < count * len(x.slots) <= MAX_TERMS:
-        return None
     support = context.support(operands[1 - side]) if len(operands) == 2 else None
+    if support is None and side and op.name == "conv_general_dilated":  # the padding is zero
+        support = np.broadcast_to(True, operands[0].shape)
+    mask = np.ones(count, bool) if support is None else arrange(op, 1 - side, support)
+    live = np.flatnonzero(mask.reshape(-1, count).any(0)).tolist()
+    laid = [np.broadcast_to(arrange(op, side, slot), (*op.shape, count)) for slot in x.slots]
+    if len(laid) * len(live) > max(MAX_SLOTS, REDUNDANT * _seeds_in_element(laid, mask)):
+        return None
     terms: dict[tuple[int, int], np.ndarray] = {}
-    for i, slot in enumerate(x.slots):
-        slot = arrange(op, side, slot)
-        slot = slot if support is None else np.where(arrange(op, 1 - side, support), slot, 0)
-        slot = np.broadcast_to(slot, (*op.shape, count))
-        terms |= {(i, k): slot[..., k] for k in range(count) if not is_empty(slot[..., k])}
+    for (i, slot), k in itertools.product(enumerate(laid), live):
+        term = slot[..., k] if support is None else np.where(mask[..., k], slot[..., k], 0)
+        if not is_empty(term):
+            terms[i, k] = term
     slots, groups = _merged(terms, len(terms) <= MERGED)
 
     def run(op: Op, tangents: dict[int, Lanes], operands: list[Any]) -> list[Lanes]:
@@ -175,6 +186,16 @@ def _sum(context: Context, op: Op, operands: Sequence[Value], side: int) -> Step
         return [_regrouped(jnp.concatenate(products, -1), places)]
 
     return Step([Value(op.shape, slots)], run)
+
+
+def _seeds_in_element(laid: Sequence[np.ndarray], mask: np.ndarray) -> int:
+    """The most distinct seeds among the terms of one element, judged by a few elements."""
+    *shape, count = laid[0].shape
+    random = np.random.default_rng(0)
+    sample = tuple(random.integers(n, size=12) for n in shape)
+    kept = np.broadcast_to(mask, laid[0].shape)[sample]
+    rows = np.concatenate([(slot[sample] * kept).reshape(-1, count) for slot in laid], 1)
+    return max(int(np.count_nonzero(np.unique(row))) for row in rows)
 
 
 def _window(context: Context, op: Op, operands: Sequence[Value]) -> list[Any] | None:

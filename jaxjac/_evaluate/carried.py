@@ -1,9 +1,8 @@
 """A Jacobian from one walk that carries its entries. See `_carry`."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
+from jax.interpreters.ad import zeros_like_aval
 
 from .._band import Band
 from .._carry import Lanes, Recipe, listed
@@ -19,13 +18,20 @@ class Carrier:
         self.coloring, self.recipe = coloring, recipe
         ((self.mode, side),) = passes.sides.items()
         seeds = passes.seeds(self.mode, lambda start, stop: jnp.ones(stop - start, bool))
-        results = recipe.run(passes.programs[self.mode], seeds, passes.known)
+        program = passes.programs[self.mode]
+        results = recipe.run(program, seeds, passes.known)
         self.lanes: Lanes
         if len(side.results) == 1 and not isinstance(results[0], list):
             self.lanes = cast(results[0], passes.dtype).reshape(side.target.size, -1)
         else:
-            rows = itertools.zip_longest(*map(listed, results))
-            self.lanes = [passes.ravel(side, parts) for parts in rows]
+            leaves = [*map(listed, results)]
+            count = max(map(len, leaves))
+            # Inside `shard_map`, even zeros must vary over the mesh as a pass's results do.
+            padded = (
+                lanes + [zeros_like_aval(passes.types[v])] * (count - len(lanes))
+                for lanes, v in zip(leaves, program.outputs, strict=True)
+            )
+            self.lanes = [passes.ravel(side, parts) for parts in zip(*padded, strict=True)]
 
     def band(self) -> Band:
         assert self.recipe.band is not None

@@ -17,7 +17,7 @@ class Passes:
     ):
         self.sides, self.pins, self.dtype = derivative.sides, pins, dtype
         self.known = {**values, **derivative.inner_constants}
-        self.has_refs = derivative.has_refs
+        self.types, self.has_refs = derivative.types, derivative.has_refs
         self._kept, ops = derivative.kept, derivative.program.ops
 
         owner = {v: mode for mode, side in self.sides.items() for v in side.seeds}
@@ -71,8 +71,8 @@ class Passes:
         known = self.known | dict(zip(self._late, late or (), strict=True))
         return [jnp.asarray(known[v]) for v in self._kept]
 
-    def ravel(self, side: Side, results: Sequence[jax.Array | None]) -> jax.Array:
-        """The outputs of a pass as one vector. None stands for zeros."""
+    def ravel(self, side: Side, results: Sequence[jax.Array]) -> jax.Array:
+        """The outputs of a pass as one vector."""
         fresh = iter(results)
         parts = (None if v is None else next(fresh) for v in side.results)
         leaves = [
