@@ -52,7 +52,7 @@ def random_gaussians(seed, count=4):
 
 
 def draw(key, params, count):
-    """As many points from each of the Gaussians."""
+    """As many points from each Gaussian: even one that fades and falls behind stays in view."""
     _, center, log_width = params
     which = np.arange(count) % len(center)
     return center[which] + jnp.exp(log_width[which]) * jax.random.normal(key, (count, 5))

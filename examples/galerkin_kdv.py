@@ -97,10 +97,10 @@ def plot(solutions, path):
             left.plot(grid(2000), truth[::20].T, "0.85", linewidth=4, label=["exact", "", ""])
             for shade, t, row in zip("gmk", solution.ts[::20], u[::20], strict=True):
                 left.plot(grid(2000), row, shade, linewidth=1, label=f"t = {t:g}")
-            left.set(xlim=(-10, 22), xlabel="x", ylabel="u", title=name)
-    right.set(xlabel="t", title="Relative L2 norms")
-    left.legend(fontsize=8)
-    right.legend(fontsize=8, ncols=2)
+            left.set(xlim=(-10, 22), ylim=(-0.1, 3.1), xlabel="x", ylabel="u", title=name)
+    right.set(xlabel="t", title="Relative L2 norms", ylim=(1e-6, 0.3))
+    left.legend(fontsize=8, ncols=4, loc="upper center")
+    right.legend(fontsize=8, ncols=2, loc="upper center")
     figure.savefig(path, dpi=90)
 
 

@@ -1,5 +1,7 @@
 """Fit a model to the initial condition: optax to get near, and Levenberg–Marquardt to finish."""
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from ._linear import Draw, Jacobian
 from ._model import Leaves, Model
 from ._options import count, number
 from ._points import checked, ratio, rms
+
+POOR = 1e-3  # the relative error from which a solve is likely to go astray
 
 Misfit = Callable[[jax.Array], jax.Array]
 
@@ -44,7 +48,8 @@ def fit(
         rtol: Stop at this relative error, if the fit hasn't stalled before.
 
     Returns:
-        A local minimum that is no worse than `params`, in the same structure.
+        A local minimum that is no worse than `params`, in the same structure. Outside JAX
+        transforms, a relative error above both 1e-3 and `rtol` gives a `RuntimeWarning`.
     """
     flat, theta = Model.of(model, params)
     steps = count("optimizer_steps", optimizer_steps, 0), count("lm_steps", lm_steps, 0)
@@ -54,13 +59,26 @@ def fit(
             "`target` must be a function of one point. To fit data, pass points=(xs, ys), with "
             "target=lambda point: point[1] and a model that reads point[0]."
         )
-    theta, finite = _fit(flat, theta, target, checked(points), optimizer, *steps, rtol)
-    if not is_tracer(finite) and not finite:
+    theta, error = _fit(flat, theta, target, checked(points), optimizer, *steps, rtol)
+    if not is_tracer(error):
+        _review(float(error), float(rtol))
+    return flat.params(theta)
+
+
+def _review(error: float, rtol: float) -> None:
+    if math.isnan(error):
         raise SparsityError(
             "The target, or the model with its first parameters, is NaN or infinite at some "
             "points. Evaluate both with jax.vmap to find which."
         )
-    return flat.params(theta)
+    if error > max(rtol, POOR):
+        warnings.warn(
+            f"The fit ended at a relative error of {error:.1e}, from which a solve may go astray. "
+            "Try other first parameters, a larger model or more lm_steps. If this is close enough, "
+            "raise rtol above it.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 @eqx.filter_jit
@@ -90,7 +108,8 @@ def _fit(
     if lm_steps:
         goal = jnp.maximum(rtol, model.eps) * rms(wanted)
         theta = _levenberg_marquardt(model, misfit, theta, Draw(points, None), lm_steps, goal)
-    return jnp.where(jnp.isfinite(error), theta, jnp.nan), jnp.isfinite(error)
+    found = theta, ratio(rms(misfit(theta)), rms(wanted))
+    return jax.tree.map(lambda x: jnp.where(jnp.isfinite(error), x, jnp.nan), found)
 
 
 def _descend(model: Model, misfit: Misfit, theta: jax.Array, optimizer: Any, steps: int) -> Any:

@@ -30,7 +30,7 @@ class Jacobian(NamedTuple):
 
     matrix: Blocks
     columns: jax.Array | None
-    count: int  # of points
+    n: int  # the number of points
     size: int  # of θ
 
     @staticmethod
@@ -41,16 +41,16 @@ class Jacobian(NamedTuple):
 
     def mv(self, v: jax.Array) -> jax.Array:
         chosen = v if self.columns is None else v[self.columns]
-        return self.matrix.mv(chosen).reshape(self.count, -1)
+        return self.matrix.mv(chosen).reshape(self.n, -1)
 
     def lstsq(self, b: jax.Array, damping: jax.Array) -> jax.Array:
         """The v that minimizes |J v - b|² / points + damping |v|²."""
-        v = least_squares(self.matrix, b.ravel(), cast(self.count * damping, b.dtype))
+        v = least_squares(self.matrix, b.ravel(), cast(self.n * damping, b.dtype))
         return v if self.columns is None else jnp.zeros(self.size, v.dtype).at[self.columns].add(v)
 
     def diagonal(self) -> jax.Array:
         """About the diagonal of JᵀJ / points."""
-        return _diagonal(self.matrix) / self.count
+        return _diagonal(self.matrix) / self.n
 
 
 def checked_columns(columns: Any, size: int) -> int | jax.Array | None:

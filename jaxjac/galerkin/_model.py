@@ -141,7 +141,8 @@ def _like(y: PyTree, u: PyTree, name: str) -> PyTree:
         and np.shape(a) == np.shape(b)
         and jnp.iscomplexobj(a) <= jnp.iscomplexobj(b)
     )
-    if jax.tree.structure(y) != jax.tree.structure(u) or not jax.tree.all(jax.tree.map(fits, y, u)):
+    structures = {jax.tree.structure(y), jax.tree.structure(u)}
+    if len(structures) > 1 or not jax.tree.all(jax.tree.map(fits, y, u)):
         raise SparsityError(
             f"At one point, the model returns {eqx.tree_pformat(u)} but {name} returns "
             f"{eqx.tree_pformat(y)}. They must have the same structure and shapes, and {name} can "

@@ -61,7 +61,8 @@ def solve(
         dt: Take fixed steps of at most this size, and not adaptive ones.
         rtol: A step's error in u, relative to u; both are root mean squares over the points.
             By default 1e-6, or 1e-8 for explicit steps of a linear model in float64.
-        atol: Added to that tolerance. By default `rtol` times 1% of the initial u.
+        atol: Added to that tolerance. By default `rtol` times 1% of the initial u, or if
+            that is zero, of the sources' integral.
         damping: Added to the diagonal of JᵀJ / n, for n points. By default it is 1e-7 of that
             diagonal's mean (2e-6 in float32).
         stabilize: Whether explicit steps also steer the parameters to keep the residual small.
@@ -120,7 +121,7 @@ def _integrate(
     model = equation.model
     # A mistake in the user's functions should be reported from here, not from inside diffrax.
     jax.eval_shape(lambda: equation.forces(ts[0], theta, stepper.points))
-    stepper = _with_tolerances(stepper, theta)
+    stepper = _with_tolerances(stepper, theta, ts)
     found = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, y, args: y),  # unused: the stepper holds the equation
         stepper,
@@ -172,7 +173,7 @@ def _is_known(value: Any) -> bool:
 
 
 def _times(ts: Any, dtype: Any) -> jax.Array:
-    times = np.asarray(ts, dtype) if _is_known(ts) else jnp.asarray(ts, dtype)
+    times: Any = np.asarray(ts, dtype) if _is_known(ts) else jnp.asarray(ts, dtype)
     if times.ndim != 1 or len(times) < 2:
         raise SparsityError(
             f"`ts` must be a vector of two or more times, the first being that of `params`, but "
@@ -195,7 +196,7 @@ def _planned_steps(ts: Any, dt: Any) -> int:
     return 1 << max(steps.bit_length(), 12)
 
 
-def _with_tolerances(stepper: Stepper, theta: jax.Array) -> Stepper:
+def _with_tolerances(stepper: Stepper, theta: jax.Array, ts: jax.Array) -> Stepper:
     """Fill in the defaults.
 
     A fine linear basis has fast waves, which limit explicit steps. They grow until the error
@@ -206,8 +207,20 @@ def _with_tolerances(stepper: Stepper, theta: jax.Array) -> Stepper:
         is_tight = isinstance(stepper.method, Explicit) and model.is_linear(theta, stepper.points)
         rtol = jnp.array(max(1e-8 if is_tight else 1e-6, 8 * model.eps), theta.dtype)
     if atol is None:
-        atol = 0.01 * rtol * lax.stop_gradient(rms(model.values(theta, stepper.points)))
+        atol = 0.01 * rtol * lax.stop_gradient(_scale(stepper.equation, theta, stepper.points, ts))
     return dataclasses.replace(stepper, rtol=rtol, atol=atol)
+
+
+def _scale(equation: Equation, theta: jax.Array, points: PyTree, ts: jax.Array) -> jax.Array:
+    """The size of the initial u or, if that is zero, about what the sources will make of it."""
+
+    def of_sources() -> jax.Array:
+        size_at = lambda t: rms(equation.forces(t, theta, points))
+        sizes = lax.map(size_at, jnp.linspace(ts[0], ts[-1], 16, dtype=ts.dtype))
+        return (ts[-1] - ts[0]) * jnp.where(jnp.isfinite(sizes), sizes, 0).mean()
+
+    size = rms(equation.model.values(theta, points))
+    return lax.cond(size == 0, of_sources, lambda: size)
 
 
 def _checked_rtol(rtol: Any, model: Model) -> jax.Array | None:

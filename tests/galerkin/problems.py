@@ -37,7 +37,7 @@ def transported(t, rates):
 
 
 def sines(amplitudes, x):
-    return amplitudes @ jnp.sin(jnp.arange(1, len(amplitudes) + 1, dtype=amplitudes.dtype) * x)
+    return amplitudes @ jnp.sin(jnp.arange(1, len(amplitudes) + 1) * x)
 
 
 def heat(u, t, x):

@@ -46,7 +46,8 @@ def test_a_network_gets_far_closer_than_by_adam_alone():
     model, x = lambda mlp, x: mlp(x), RING - np.pi
     error = lambda mlp: abs(jax.vmap(mlp)(x) - np.sin(x)).max()
     assert error(galerkin.fit(model, mlp, jnp.sin, x)) < 1e-5
-    assert 1e-3 < error(galerkin.fit(model, mlp, jnp.sin, x, lm_steps=0)) < error(mlp) / 2
+    with pytest.warns(RuntimeWarning, match=r"relative error of \S+e-0[123]"):
+        assert 1e-3 < error(galerkin.fit(model, mlp, jnp.sin, x, lm_steps=0)) < error(mlp) / 2
 
 
 @pytest.mark.once

@@ -27,8 +27,8 @@ from .problems import (
 TS = np.array([0.0, 0.5, 1.0, 2.0])
 
 
-def run(args, ts=TS, params=START, points=POINTS, **options):
-    return galerkin.solve(bump, transport, params, ts, points, args=args, **options)
+def run(args, ts=TS, params=START, rtol=1e-6, **options):
+    return galerkin.solve(bump, transport, params, ts, POINTS, args=args, rtol=rtol, **options)
 
 
 def test_follows_the_closed_form():
@@ -41,7 +41,6 @@ def test_follows_the_closed_form():
     assert solution.residuals.shape == (4,) and solution.residuals.max() < 1e-5
 
 
-@pytest.mark.once
 def test_the_tolerance_sets_the_work():
     loose, tight = run(rates(), rtol=1e-3), run(rates(), rtol=1e-10)
     assert 2 * loose.num_steps < tight.num_steps
@@ -99,14 +98,25 @@ def test_fixed_steps_and_the_residual():
         galerkin.solve(sines, rhs, jnp.ones(2), [0, 1, 2], RING, **options | {"dt": 1.0})
 
 
+def waves(u, t, x, source):
+    """sin x turns at the rate 1, and sin 2x at 1001."""
+    curvature = jax.jacfwd(jax.jacfwd(u))(x)
+    return 1j * (u(x) - 1000 * (u(x) + curvature) / 3) + source * t**5 * jnp.exp(1j * t) * jnp.sin(
+        x
+    )
+
+
 @pytest.mark.once
-def test_fast_waves_of_a_linear_model_stay_small():
-    """Tsit5 amplifies the second wave at all but the shortest steps."""
-    rhs = lambda u, t, x: 1j * (u(x) - 1000 * (u(x) + jax.jacfwd(jax.jacfwd(u))(x)) / 3)
-    start = np.array([1, 1e-7], complex)
-    model = lambda a, x: a @ jnp.sin(np.array([1, 2]) * x)
-    solution = galerkin.solve(model, rhs, start, [0, 2], RING)
-    assert_close(solution.final_params, start * np.exp([2j, 2002j]), 5e-5)
+@pytest.mark.parametrize(
+    "start, source, tolerance",
+    [([1, 1e-7], 0.0, 5e-5), ([0, 0], 1e-12, 1e-15)],
+    ids=["Tsit5 amplifies the fast wave", "a slow start from zero is no blow-up"],
+)
+def test_default_tolerances(start, source, tolerance):
+    start = np.array(start, complex)
+    solution = galerkin.solve(sines, waves, start, [0, 2], RING, args=np.array(source))
+    want = (start + np.array([source * 2**6 / 6, 0])) * np.exp([2j, 2002j])
+    assert_close(solution.final_params, want, tolerance)
 
 
 def test_a_stiff_equation_takes_few_implicit_steps():
@@ -164,13 +174,13 @@ def test_a_sampler_follows_the_solution_and_a_bar_the_time(capsys):
 
 @pytest.mark.once
 def test_jit_and_vmap_in_float32():
-    def solve(rate, throw):
+    def solve(rate):
         rhs = lambda u, t, x: rate * u(x)
-        options = {"solver": diffrax.Bosh3(), "max_steps": 40, "throw": throw}
+        options = {"solver": diffrax.Bosh3(), "max_steps": 100, "throw": False}
         return galerkin.solve(sines, rhs, jnp.ones(2), jnp.arange(2.0), RING, **options)
 
     with jax.enable_x64(False):
-        batch = jax.jit(jax.vmap(lambda rate: solve(rate, False)))(jnp.array([-1, -1e4]))
+        batch = jax.jit(jax.vmap(solve))(jnp.array([-1, -1e4]))
         assert batch.params.dtype == np.float32 and batch.success.tolist() == [True, False]
         assert_close(batch.params[0, 1], np.full(2, np.exp(-1)), 1e-3)
         assert "out of steps" in batch.message and "may need float64" in batch.message
