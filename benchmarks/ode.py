@@ -23,7 +23,6 @@ from benchmarks import problems
 
 GOAL = 1e-5
 TOLERANCES = np.logspace(-3, -8, 11)
-SOLVERS = {"Rosenbrock": jaxjac.Rosenbrock(), "Kvaerno5": diffrax.Kvaerno5()}
 
 
 class Problem(NamedTuple):
@@ -137,7 +136,7 @@ def ladder(problem, run):
     runs = []
     for tolerance in TOLERANCES:
         seconds, (y, steps) = timed(run, tolerance)
-        repeats = [timed(run, tolerance)[0] for _ in range(2 if seconds < 1 else 0)]
+        repeats = [timed(run, tolerance)[0] for _ in range(min(2, int(1 / seconds)))]
         runs.append(Run(tolerance, problem.error(y), min([seconds, *repeats]), steps))
         if runs[-1].error < GOAL / 100:
             break
@@ -148,7 +147,8 @@ def compare(problem):
     entrants = {
         "SciPy BDF": scipys(problem, scipy.integrate.BDF, jac_sparsity=problem.pattern),
         "SciPy LSODA, banded": scipys(problem, scipy.integrate.LSODA, lband=2, uband=2),
-        **{f"jaxjac, {name}": ours(problem, solver) for name, solver in SOLVERS.items()},
+        "jaxjac, Rosenbrock": ours(problem, jaxjac.Rosenbrock()),
+        "jaxjac, Kvaerno5": ours(problem, diffrax.Kvaerno5()),
     }
     print(f"| {problem.title} | rtol | error | steps | seconds | over BDF | compile, s |")
     ladders, baseline = {}, None
@@ -182,12 +182,12 @@ def plot(results, path):
     figure.savefig(path, dpi=100)
 
 
-def million(name, size=500_000):
+def million(solver, size=500_000):
     """The mean of u at t = 0.5, and its derivative in b. A coarse grid gives almost the same."""
 
     def mean(b, start):
         solution = jaxjac.diffeqsolve(
-            *(diffrax.ODETerm(problems.brusselator_1d), SOLVERS[name], 0, 0.5, 0.01, start, b),
+            *(diffrax.ODETerm(problems.brusselator_1d), solver(), 0, 0.5, 0.01, start, b),
             stepsize_controller=diffrax.PIDController(1e-4, 1e-4),
             max_steps=256,
         )
@@ -200,6 +200,7 @@ def million(name, size=500_000):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     coarse = jax.jit(lambda b: mean(b, problems.brusselator_1d_start())[0])
     error = abs(slope / ((coarse(3.001) - coarse(2.999)) / 0.002) - 1)
+    name = solver.__name__
     print(f"| {name} | {steps} | {setup:.1f} | {seconds:.1f} | {peak:.2f} | {error:.0e} |")
 
 
@@ -219,12 +220,12 @@ def main():
             "| 10⁶ unknowns, with gradient | steps | compile, s | run, s | peak GB | error |",
             flush=True,
         )
-        for name in SOLVERS:
-            process = multiprocessing.get_context("spawn").Process(target=million, args=(name,))
+        for solver in jaxjac.Rosenbrock, diffrax.Kvaerno3:
+            process = multiprocessing.get_context("spawn").Process(target=million, args=(solver,))
             process.start()
             process.join()
             if process.exitcode:
-                raise SystemExit(f"{name} failed")
+                raise SystemExit(f"{solver.__name__} failed")
         print()
     chosen = [make() for name, make in compared.items() if name in parts]
     results = {problem.title: compare(problem) for problem in chosen}
