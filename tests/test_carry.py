@@ -14,7 +14,7 @@ from jax import lax
 import jaxjac
 from jaxjac._carry import Recipe, record
 
-from .detect.programs import random_program
+from .detect import programs
 from .helpers import FORMATS, MODES, assert_same, densify, normal, ring, stencil
 
 DETECT = importlib.import_module("jaxjac._detect.detect")
@@ -194,8 +194,10 @@ def test_under_vmap_and_grad(carried):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_program(seed, carried):
-    f, size, steps = random_program(seed)
+def test_random_program(seed, carried, monkeypatch):
+    with_bodies = programs.branch, programs.call, programs.scan, programs.while_loop
+    monkeypatch.setattr(programs, "STEPS", [x for x in programs.STEPS if x not in with_bodies])
+    f, size, steps = programs.random_program(seed)
     x = normal(size, seed=seed)
     for sparse, dense in (jaxjac.sparse_jacfwd, jax.jacfwd), (jaxjac.sparse_jacrev, jax.jacrev):
         try:

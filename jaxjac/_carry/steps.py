@@ -26,7 +26,7 @@ from .._space import cast
 from .._trace import Op, bind
 from .terms import arrange, term_count
 
-MAX_TERMS = 127  # in one element. `expand` counts an element's slots in eight bits
+MAX_TERMS = 127  # in one element
 MAX_WIDE = 2**26  # in a whole array that has more than `MAX_SLOTS` in each element
 MERGED = 4 * MAX_SLOTS  # up to this many terms are searched for equal slots
 REDUNDANT = 4  # a long sum with more terms than this for each of its seeds is left to the passes

@@ -44,7 +44,7 @@ def expand(graph: Graph, value: Value, floor: int, limit: int) -> Sets:
     roots.sort(axis=1)
     keep = roots != 0
     keep[:, 1:] &= roots[:, 1:] != roots[:, :-1]
-    counts = sum(keep.T, np.zeros(len(roots), np.int8))
+    counts = sum(keep.T, np.zeros(len(roots), np.min_scalar_type(roots.shape[1])))
     if counts.sum(dtype=np.int64) > limit:
         raise TooDense(int(counts.argmax()))
     return Sets(np.concatenate([[0], np.cumsum(counts, dtype=np.int64)]), roots[keep])
