@@ -15,6 +15,7 @@ from .terms import Term, einsum
 
 PASS = 16  # multiply-adds of a matrix product that take as long as writing or gathering one number
 ROOM = 2**22  # numbers that an intermediate may hold before it is made piece by piece
+CANCELLATION = 64  # the factor by which a Gramian's rounding may grow as a row's products cancel
 
 
 class Block(eqx.Module):
@@ -65,7 +66,13 @@ class Block(eqx.Module):
         return einsum("ip,jp->ij", rows, rows)
 
     def _gram_of_factors(self) -> Any:
-        return sum(itertools.starmap(_inner, itertools.product(self.terms, repeat=2)))
+        of = lambda terms: sum(itertools.starmap(_inner, itertools.product(terms, repeat=2)))
+        gram = of(self.terms)
+        if all(term.rank < 2 for term in self.terms):
+            return gram
+        squares = sum(term.squares() for term in self.terms)
+        cancels = (CANCELLATION * einsum("nono->no", gram) < squares).any()
+        return lax.cond(cancels, lambda: of(_orthogonal(self.terms)), lambda: gram)
 
     def _gram_by_rows(self) -> jax.Array:
         """The sparse rows times one sample's dense rows at a time."""
@@ -138,7 +145,7 @@ class Blocks(eqx.Module):
 
     def normal(self) -> jax.Array:
         m, size = self.shape
-        positions, values = self.entries()
+        positions, values = _orthogonal(self).entries()
         rest, others = self.without_sparse()
         if PASS * values.shape[1] ** 2 >= (size - others.size) ** 2:
             matrix = self.dense()
@@ -216,6 +223,11 @@ class Blocks(eqx.Module):
 
 def index_dtype(size: int) -> Any:
     return np.int32 if size < 2**31 else np.int64
+
+
+def _orthogonal(tree: Any) -> Any:
+    is_term = lambda x: isinstance(x, Term)
+    return jax.tree.map(lambda x: x.orthogonal() if is_term(x) else x, tree, is_leaf=is_term)
 
 
 def _inner_cost(a: Term, b: Term) -> int:

@@ -1,5 +1,6 @@
 """Dense factorizations of the smaller side, for (AᵀA + damping) x = Aᵀ b + g."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,11 @@ from .blocks import ROOM, Blocks, index_dtype
 from .terms import einsum
 
 REFINEMENTS = 2
+
+
+class Solution(NamedTuple):
+    x: jax.Array
+    image: jax.Array | None = None  # Jᵀ x, for a wide J
 
 
 class Side(NamedTuple):
@@ -34,8 +40,23 @@ class Side(NamedTuple):
             return g - matrix.mv_parts(matrix.rmv_parts(x)) - damping * x
         return matrix.rmv((0 if b is None else b) - matrix.mv(x)) + g - damping * x
 
+    def refined(
+        self, x: jax.Array, invert: Callable[..., jax.Array], damping: jax.Array, b: Any, g: Any
+    ) -> Solution:
+        """Correct x by `invert`, which is about the inverse of AᵀA + damping."""
+        if not self.wide:
+            for _ in range(REFINEMENTS):
+                x += invert(self.residual(x, damping, b, g))
+            return Solution(x)
+        # Jᵀ x cancels so much that its rounding can outweigh g, so it is corrected, not made anew.
+        image = self.matrix.rmv(x)
+        for _ in range(REFINEMENTS):
+            change = invert(g - self.matrix.mv(image) - damping * x)
+            x, image = x + change, image + self.matrix.rmv(change)
+        return Solution(x, image)
 
-def cholesky(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+
+def cholesky(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> tuple[Solution, jax.Array]:
     """The solution, refined, and whether to try something else.
 
     Rounding can let the factorization of a singular matrix succeed, so it is tested on a problem
@@ -50,29 +71,32 @@ def cholesky(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> tuple[jax.
     known = np.random.default_rng(0).normal(size=size).astype(dtype)
     image = -side.residual(jnp.asarray(known), damping, None, 0)
     right = g if b is None else side.matrix.rmv(b) + g
-    x, found = cho_solve((lower, True), jnp.stack([right, image], 1)).T
-    for _ in range(REFINEMENTS):
-        x += cho_solve((lower, True), side.residual(x, damping, b, g))
+    invert = lambda right: cho_solve((lower, True), right)
+    x, found = invert(jnp.stack([right, image], 1)).T
+    solution = side.refined(x, invert, damping, b, g)
     trusted = abs(found - known).max() <= float(jnp.finfo(dtype).eps) ** 0.2
-    return x, ~(trusted & jnp.isfinite(x).all())
+    return solution, ~(trusted & jnp.isfinite(solution.x).all())
 
 
-def svd(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> jax.Array:
+def svd(side: Side, damping: jax.Array, b: Any, g: jax.Array) -> Solution:
     """The solution by QR and the triangle's SVD, without the singular values lost to rounding."""
     size, triangle = len(g), _triangle(side, b)
     finite = jnp.isfinite(triangle).all()  # LAPACK's SVD may not return from other numbers
     u, s, vt = jnp.linalg.svd(jnp.where(finite, triangle[:size, :size], 0))
     kept = s > jnp.finfo(s.dtype).eps * 4 * size**0.5 * s[0]
     s = jnp.where(kept, s, 1)
-    right = einsum("ij,j->i", vt, g) / s
-    if b is not None:
-        right += einsum("ji,j->i", u, triangle[:size, size])
-    x = einsum("ji,j->i", vt, jnp.where(kept, right / (s + damping / s), 0))
-    if not side.wide:
-        # Where A vanishes, only the damping acts on g. For a wide J, Jᵀ x has no such part.
-        rest = einsum("ji,j->i", vt, jnp.where(kept, 0, einsum("ij,j->i", vt, g)))
-        x += rest / jnp.where(damping > 0, damping, jnp.inf)
-    return jnp.where(finite & ~jnp.isnan(damping), x, jnp.nan)
+
+    def invert(g: jax.Array, rotated_b: Any = 0) -> jax.Array:
+        right = einsum("ij,j->i", vt, g) / s + rotated_b
+        x = einsum("ji,j->i", vt, jnp.where(kept, right / (s + damping / s), 0))
+        return jnp.where(finite & ~jnp.isnan(damping), x, jnp.nan)
+
+    if side.wide:
+        return side.refined(invert(g), invert, damping, b, g)
+    x = invert(g, 0 if b is None else einsum("ji,j->i", u, triangle[:size, size]))
+    # Where A vanishes, only the damping acts on g. For a wide J, Jᵀ x has no such part.
+    rest = einsum("ji,j->i", vt, jnp.where(kept, 0, einsum("ij,j->i", vt, g)))
+    return Solution(x + rest / jnp.where(damping > 0, damping, jnp.inf))
 
 
 def _triangle(side: Side, b: Any) -> jax.Array:

@@ -26,7 +26,7 @@ from .terms import Term
 SAVING = 2  # terms take more operations than a dense block, so they must be this many times smaller
 LAYERS = 64  # the longest stack that is cut into a block for each layer
 _JOINS = {"concatenate": "dimension", "stack": "axis"}
-# Where one of these keeps the number of elements, it keeps their order too.
+# Where one of these keeps the number of elements, it keeps their order too, unless it transposes.
 _SAME_ORDER = {
     *("reshape", "squeeze", "broadcast_in_dim", "reduce_sum"),
     *("convert_element_type", "copy", "name"),
@@ -68,6 +68,13 @@ def _stretches(pullback: Pullback, v: int) -> list[int]:
     if op and op.name in _JOINS and op.params[_JOINS[op.name]] == 0:
         return [part for u in op.inputs for part in _stretches(pullback, u)]
     return [v]
+
+
+def _transposes(op: Op) -> bool:
+    """Whether a reshape or a broadcast reorders the axes as well."""
+    key = {"reshape": "dimensions", "broadcast_in_dim": "broadcast_dimensions"}.get(op.name)
+    axes = list(op.params[key] or ()) if key else []
+    return axes != sorted(axes)
 
 
 def _is_elementwise(pullback: Pullback, v: int) -> bool:
@@ -160,9 +167,7 @@ class _Walk:
         elif name == "transpose":
             for term in terms(inputs[0]):
                 yield moves.transposed(term, shapes[0], params["permutation"])
-        elif name == "reshape" and params["dimensions"]:  # it transposes too
-            raise _Unrecognized
-        elif name in _SAME_ORDER and self._keeps_size(op, inputs[0]):
+        elif name in _SAME_ORDER and self._keeps_size(op, inputs[0]) and not _transposes(op):
             yield from terms(inputs[0])
         elif name == "neg":
             for term in terms(inputs[0]):

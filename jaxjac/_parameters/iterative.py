@@ -20,6 +20,7 @@ from .terms import einsum
 
 WIDEST = 64  # sparse entries in a row, for which a band is tried
 BORDER = 32  # other columns
+SETTLED = 0.05  # the relative error of J x, up to which the last iterate will do
 
 Preconditioner = Callable[[jax.Array], jax.Array]
 
@@ -31,6 +32,8 @@ class _State(NamedTuple):
     s: jax.Array  # the residual of the normal equations
     direction: jax.Array
     energy: jax.Array  # s times the preconditioned s, a step ago
+    gain: jax.Array  # the fall of the objective
+    late_gain: jax.Array  # its part in the second half of the steps that are allowed
 
 
 def may_be_banded(matrix: Blocks) -> bool:
@@ -46,7 +49,7 @@ def conjugate_gradients(
     """The x with (JᵀJ + damping) x = Jᵀ b + g, and whether the iteration fell short of it.
 
     Each step lowers the objective. What converges last are the parts of x along the smallest
-    singular values, so to stop early is much like damping those.
+    singular values, so to stop early is much like damping those. If it stops far short, x is NaN.
     """
     (m, n), eps = matrix.shape, float(jnp.finfo(matrix.dtype).eps)
     b = jnp.zeros_like(g, shape=m) if b is None else b
@@ -76,14 +79,23 @@ def conjugate_gradients(
         direction = z + energy / state.energy * state.direction
         image = matrix.mv(direction)
         curvature = _dot(image, image) + damping * _dot(direction, direction)
-        size = _dot(state.s, direction) / curvature
+        slope = _dot(state.s, direction)
+        size = slope / curvature
         x, r = state.x + size * direction, state.r - size * image
-        return _State(state.steps + 1, x, r, matrix.rmv(r) + g - damping * x, direction, energy)
+        s, gain = matrix.rmv(r) + g - damping * x, size * slope
+        gains = state.gain + gain, state.late_gain + jnp.where(2 * state.steps > limit, gain, 0)
+        return _State(state.steps + 1, x, r, s, direction, energy, *gains)
 
     s, limit = matrix.rmv(b) + g, 1000 + 10 * min(m, n)
-    start = _State(0, 0 * s, b + 0 * largest, s, 0 * s, 1 + 0 * s[0])
+    start = _State(0, 0 * s, b + 0 * largest, s, 0 * s, 1 + 0 * s[0], 0 * s[0], 0 * s[0])
     end = lax.while_loop(lambda state: (error(state) > 0) & (state.steps < limit), step, start)
-    return jnp.where(jnp.isnan(error(end)), jnp.nan, end.x * unit), ~(error(end) <= 0)
+    # What is left to gain is the squared error of J x. The late steps estimate it, as in Hestenes
+    # and Stiefel. Without g the residual bounds it, and with damping so does s.
+    left = jnp.minimum(end.late_gain, _dot(end.s, end.s) / damping)
+    left = jnp.minimum(left, jnp.where(g.any(), jnp.inf, _dot(end.r, end.r)))
+    converged = error(end) <= 0
+    usable = converged | ((error(end) > 0) & (left <= SETTLED**2 * end.gain))
+    return jnp.where(usable, end.x * unit, jnp.nan), ~converged
 
 
 def _diagonal(matrix: Blocks) -> jax.Array:

@@ -18,6 +18,7 @@ from jax import lax
 
 from . import direct, iterative
 from .blocks import Blocks
+from .direct import Solution
 
 # Sizes of the smaller side, for a Jacobian with sparse leaves.
 TINY = 128  # up to here a dense factorization is the quickest, however sparse the matrix is
@@ -31,8 +32,8 @@ def least_squares(matrix: Blocks, b: jax.Array, damping: jax.Array) -> jax.Array
         return jnp.zeros(n, matrix.dtype)
     damping = jnp.where(damping >= 0, damping, jnp.nan)
     if m >= n or _iterates(matrix):
-        return _solve(False, matrix, damping, b, jnp.zeros(n, matrix.dtype))
-    return matrix.rmv(_solve(True, matrix, damping, None, b))
+        return _solve(False, matrix, damping, b, jnp.zeros(n, matrix.dtype)).x
+    return jnp.asarray(_solve(True, matrix, damping, None, b).image)
 
 
 def _iterates(matrix: Blocks) -> bool:
@@ -42,36 +43,37 @@ def _iterates(matrix: Blocks) -> bool:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solve(wide: bool, matrix: Blocks, damping: jax.Array, b: Any, g: jax.Array) -> jax.Array:
-    def by_factoring() -> jax.Array:
-        side = direct.Side.of(matrix, wide)
-        x, failed = direct.cholesky(side, damping, b, g)
-        return _unless(failed, x, lambda: direct.svd(side, damping, b, g))
-
+def _solve(wide: bool, matrix: Blocks, damping: jax.Array, b: Any, g: jax.Array) -> Solution:
     if not _iterates(matrix):
-        return by_factoring()
+        side = direct.Side.of(matrix, wide)
+        solution, failed = direct.cholesky(side, damping, b, g)
+        return _unless(failed, solution, lambda: direct.svd(side, damping, b, g))
     x, failed = iterative.conjugate_gradients(matrix, damping, b, g)
     if min(matrix.shape) > SMALL:
-        return x
-    return _unless(failed, x, lambda: direct.svd(direct.Side.of(matrix, False), damping, b, g))
+        return Solution(x)
+    fallback = lambda: direct.svd(direct.Side.of(matrix, False), damping, b, g)
+    return _unless(failed, Solution(x), fallback)
 
 
 @_solve.defjvp
-def _solve_jvp(wide: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _solve_jvp(wide: bool, primals: Any, tangents: Any) -> tuple[Solution, Solution]:
     """By the implicit function theorem, so that no factorization or loop is differentiated."""
-    x, (matrix, damping, _, _) = _solve(wide, *primals), primals
+    solution, (matrix, damping, _, _) = _solve(wide, *primals), primals
 
     def residual(x: jax.Array, matrix: Blocks, damping: jax.Array, b: Any, g: Any) -> jax.Array:
         return direct.Side(matrix, wide).residual(x, damping, b, g)
 
-    change = jax.jvp(functools.partial(residual, x), primals, tangents)[1]
+    change = jax.jvp(functools.partial(residual, solution.x), primals, tangents)[1]
     multiply = lambda x: -residual(x, matrix, damping, None, 0)
-    invert = lambda _, g: _solve(wide, matrix, damping, None, g)
-    return x, lax.custom_linear_solve(multiply, change, invert, symmetric=True)
+    invert = lambda _, g: _solve(wide, matrix, damping, None, g).x
+    dx = lax.custom_linear_solve(multiply, change, invert, symmetric=True)
+    image = jax.jvp(Blocks.rmv, (matrix, solution.x), (tangents[0], dx))[1] if wide else None
+    return solution, Solution(dx, image)
 
 
-def _unless(failed: jax.Array, x: jax.Array, fallback: Callable[[], jax.Array]) -> jax.Array:
-    return lax.cond(_any(failed), lambda: jnp.where(failed, fallback(), x), lambda: x)
+def _unless(failed: jax.Array, found: Solution, fallback: Callable[[], Solution]) -> Solution:
+    mended = lambda: jax.tree.map(functools.partial(jnp.where, failed), fallback(), found)
+    return lax.cond(_any(failed), mended, lambda: found)
 
 
 @jax.custom_batching.custom_vmap

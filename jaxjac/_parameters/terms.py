@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 einsum = functools.partial(jnp.einsum, precision="highest")
 
@@ -112,6 +113,29 @@ class Term(eqx.Module):
         positions = self.layout.position(self._indices[..., None], j)
         return positions.reshape(n, o, k * q), self.right.reshape(n, o, k * q)
 
+    def squares(self) -> jax.Array:
+        """The squared lengths that its rows would have if its products were orthogonal, (n, o)."""
+        lefts = 1 if self.is_sparse else (self.left**2).sum(3)
+        return (lefts * (self.right**2).sum(3)).sum(2)
+
+    def orthogonal(self) -> "Term":
+        """The same rows, as sums of products that can't cancel each other.
+
+        Products that do, as in a finite difference, would lose twice the digits in a Gramian.
+        """
+        left, right = self.left, self.right
+        if self.rank < 2:
+            return self
+        if self.is_sparse:  # all that share an index go to the first of them
+            first = (left[..., None] == left[..., None, :]).argmax(-1)
+            add = lambda slots, values: jnp.zeros_like(values).at[slots].add(values)
+            right = jax.vmap(jax.vmap(add))(jnp.broadcast_to(first, right.shape[:-1]), right)
+        elif (left.shape[1], left.size) <= (right.shape[1], right.size):
+            left, right = _orthogonalized(left, right)
+        else:
+            right, left = _orthogonalized(right, left)
+        return Term(left, right, self.layout)
+
     def inner(self, other: "Term") -> jax.Array:
         """The inner products of its rows with those of a term in the same layout, (n, o, n, o).
 
@@ -131,6 +155,24 @@ class Term(eqx.Module):
     @property
     def _indices(self) -> jax.Array:
         return jnp.broadcast_to(self.left, self.right.shape[:-1])
+
+
+def _orthogonalized(basis: jax.Array, other: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Modified Gram-Schmidt on `basis`. What it takes from a product, `other` makes up for.
+
+    That holds for any multiples, so derivatives take them as constants, and a floor can bound them.
+    """
+    order = jnp.arange(basis.shape[2]).reshape(1, 1, -1)
+    floor = jnp.finfo(basis.dtype).eps * (basis**2).sum(3).max(2, keepdims=True)
+
+    def step(basis: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pivot = lax.dynamic_slice_in_dim(basis, j, 1, 2)
+        multiples = lax.stop_gradient((basis * pivot).sum(3) / ((pivot**2).sum(3) + floor))
+        multiples = jnp.where((order > j) & jnp.isfinite(multiples), multiples, 0)
+        return basis - multiples[..., None] * pivot, multiples
+
+    basis, multiples = lax.scan(step, basis, order.ravel())
+    return basis, other + einsum("jnok,nokq->nojq", multiples, other)
 
 
 def ravel(coordinates: Sequence[Any], shape: Sequence[int]) -> Any:

@@ -143,9 +143,17 @@ class AlignedMTL(_Adaptive):
 
 
 def _spectrum(gramian: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Eigenvalues, eigenvectors, and which of them are more than rounding."""
-    values, vectors = jnp.linalg.eigh(gramian)
-    return values, vectors, values > _rounding(gramian) * values[-1]
+    """Eigenvalues, eigenvectors, and which of them are more than rounding.
+
+    The rank is that of the unit gradients, so that a short one isn't taken for rounding.
+    """
+    squares, rounding = gramian.diagonal(), _rounding(gramian)
+    lengths = jnp.sqrt(jnp.where(squares > rounding**2, squares, 1))
+    values, vectors = jnp.linalg.eigh(gramian / lengths[:, None] / lengths[None])
+    independent = values > rounding * values[-1]
+    roots = jnp.where(independent, jnp.sqrt(jnp.where(independent, values, 1)), 0)
+    vectors, roots, _ = jnp.linalg.svd(lengths[:, None] * vectors * roots[None])
+    return roots**2, vectors, independent[::-1] & (roots > rounding * roots[0])
 
 
 def _rounding(gramian: jax.Array) -> float:

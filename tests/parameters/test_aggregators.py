@@ -141,6 +141,13 @@ def test_degenerate_gramians(name):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("name", ["IMTLG", "AlignedMTL"])
+def test_a_short_gradient_counts_in_single_precision(name):
+    J = JACOBIANS[0][:2] * np.array([[1], [1e-4]])
+    close(np.array(make(name)(np.float32(J @ J.T))) @ J, DEFINITIONS[name](J), 1e-3)
+
+
+@pytest.mark.once
 def test_pcgrad_with_a_key_takes_the_others_in_any_order():
     J = np.array([[1.0, 0.1], [-0.8, 1], [-0.5, -1]])
     others = [itertools.permutations({0, 1, 2} - {i}) for i in range(3)]

@@ -39,7 +39,9 @@ def test_any_rank_and_condition(shape):
     ]:
         A = conditioned(shape, values)
         for damping in 0.0, 0.3:
-            close(solve(w, A, b, damping), reference(A, b, damping), tolerance)
+            got, want = solve(w, A, b, damping), reference(A, b, damping)
+            close(got, want, tolerance)
+            close(A @ got, A @ want, tolerance)
     A[0, 0] = np.nan
     assert np.isnan(solve(w, A, b, 0.0)).all()
     assert np.isnan(solve(w, draw(*shape), b, -1.0)).all()
@@ -121,3 +123,17 @@ def test_an_iteration_that_runs_out_of_steps_still_fits():
     fitted = map_coordinates(np.array(solver(fun)(c, x, b, 0.0)), 32 * x.T, order=1)
     interpolated = np.interp(32 * x[:, 0], np.arange(33), np.sin(6 * np.arange(33) / 32))
     assert np.linalg.norm(fitted - b) < np.linalg.norm(interpolated - b) / 2
+
+
+@pytest.mark.once
+def test_an_iteration_that_stops_far_short_gives_nan(monkeypatch):
+    """The columns' lengths span eight orders."""
+    monkeypatch.setattr(least_squares, "SMALL", 0)
+    monkeypatch.setattr(least_squares, "LARGE", 0)
+    columns = np.random.default_rng(0).integers(120, size=(160, 4))
+    values, b, A = draw(160, 4) * np.logspace(0, -8, 120)[columns], draw(160), np.zeros((160, 120))
+    np.add.at(A, (np.arange(160)[:, None], columns), values)
+    monkeypatch.setattr(iterative, "WIDEST", 0)
+    solve = solver(lambda c, row: c[row[0]] @ row[1])
+    assert np.isnan(solve(draw(120), (columns, values), b, 0.0)).all()
+    close(solve(draw(120), (columns, values), b, 1e-4), reference(A, b, 1e-4), 1e-9)

@@ -118,6 +118,41 @@ def test_each_way_to_a_gramian_and_a_normal_matrix(monkeypatch):
     close(gram, A @ A.T)
 
 
+@pytest.mark.once
+def test_products_that_cancel():
+    """In a second difference they are 1e10 times the size of their sum."""
+
+    def fun(p, x):
+        u = lambda x: jnp.sin(p[0] @ jnp.cos(x * np.arange(16))).sum() + p[1][3] * jnp.sin(x)
+        return (u(x + 1e-5) - 2 * u(x) + u(x - 1e-5)) * 1e10
+
+    @jax.jit
+    def results(params, batch):
+        J = sample_jacobian(fun)(params, batch)
+        return J, J.gram(), dense(fun)(params, batch)
+
+    lookups = lambda c, x: c[np.array([3, 5, 3])] @ jnp.stack([x + 1e9, x, -1e9])
+    params, x = [draw(16, 16), draw(4)], draw(3)
+    J, gram, jacobian = results(params, x)
+    A = as_matrix(jacobian, params)
+    assert kinds(J)[0] == "factored"
+    close(gram, A @ A.T, 1e-5)
+    normal = jax.jit(lambda x: sample_jacobian(lookups)(np.ones(40), x).normal())(x)
+    close(normal[3, 3], x @ x, 1e-5)
+
+
+def test_a_broadcast_that_transposes():
+    @jax.custom_vjp
+    def transpose(w):
+        return w.T
+
+    backward = lambda _, g: (jax.lax.broadcast_in_dim(g, g.shape[::-1], (1, 0)),)
+    transpose.defvjp(lambda w: (w.T, None), backward)
+    x, y = draw(3, 8), draw(9)
+    jacobian = sample_jacobian(lambda w, x: y @ (transpose(w) @ x))
+    close(jax.jit(lambda w: jacobian(w, x).todense())(draw(8, 9)), x[:, :, None] * y)
+
+
 @pytest.fixture(scope="module")
 def small():
     """A Jacobian made outside `jit`, with further arguments, and its matrix in closed form."""
