@@ -46,8 +46,9 @@ def implied(value: jax.Array, operands: PyTree, rule: Rule) -> jax.Array:
     leaves, treedef = jax.tree.flatten(arrays)
 
     def flat_rule(value: jax.Array, leaves: list[Any], tangents: list[Any]) -> jax.Array:
-        operands = eqx.combine(treedef.unflatten(leaves), static)
-        return _if_finite(value, lambda x: rule(value, operands, x), treedef.unflatten(tangents))
+        operands = eqx.combine(jax.tree.unflatten(treedef, leaves), static)
+        push = lambda moving: rule(value, operands, moving)
+        return _if_finite(value, push, jax.tree.unflatten(treedef, tangents))
 
     return _implied.bind(value, *leaves, rule=flat_rule)
 

@@ -39,7 +39,7 @@ class SparseImplicit(
         plain: Whether the implicit term is an `ODETerm`.
     """
 
-    solver: Any
+    solver: Any  # type: ignore[misc]
     sparsity: Sparsity | None = eqx.field(static=True)
     plain: bool = eqx.field(static=True)
 
@@ -49,8 +49,8 @@ class SparseImplicit(
         self.solver, self.sparsity, self.plain = solver, sparsity, plain
 
     # diffrax takes a wrapper for an instance of the solver inside, and reads these from it.
-    term_structure = property(lambda self: self.solver.term_structure)  # type: ignore[assignment]
-    interpolation_cls = property(lambda self: self.solver.interpolation_cls)  # type: ignore[assignment]
+    term_structure = property(lambda self: self.solver.term_structure)
+    interpolation_cls = property(lambda self: self.solver.interpolation_cls)
     root_finder = property(lambda self: self.solver.root_finder)
     root_find_max_steps = property(lambda self: self.solver.root_find_max_steps)
     scan_kind = property(lambda self: self.solver.scan_kind)
@@ -170,7 +170,7 @@ def _tangents(tableau: Tableau, k: jax.Array, operands: PyTree, moving: PyTree) 
     """The tangents of the stages `k`, one after another, from their equations."""
     count, implicit, solver = len(tableau.diagonal), tableau.implicit, operands[-1]
 
-    def stage(dk: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+    def stage(dk: jax.Array, row: tuple[Any, ...]) -> tuple[jax.Array, None]:
         i, fractions, weights, diagonal = row
         shift, d_shift = (
             combine(weights, k) + diagonal * k[implicit * count + i],

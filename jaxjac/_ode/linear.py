@@ -53,7 +53,8 @@ class StageSolver(lx.AbstractLinearSolver[Factored]):
             sparsity=self.sparsity.pattern,
             check=self.sparsity.given,
         )(jnp.zeros(flat.real.size, flat.dtype))
-        return Factored(*_factor(lax.stop_gradient(matrix), self._method), flat)
+        factors, finite = _factor(lax.stop_gradient(matrix), self._method)
+        return Factored(factors, finite, flat)
 
     def compute(
         self, state: Factored, vector: PyTree, options: dict[str, Any]
@@ -96,15 +97,15 @@ def invert(multiply: Linear, like: jax.Array, solver: lx.AbstractLinearSolver) -
     operator = lx.FunctionLinearOperator(multiply, jax.ShapeDtypeStruct(like.shape, like.dtype))
     state = constant(solver.init(constant(operator), {}))
 
-    def solve(state: Any, options: dict[str, Any], b: jax.Array) -> jax.Array:
+    def solve(b: jax.Array, state: Any, options: dict[str, Any]) -> jax.Array:
         x, result, _ = solver.compute(state, b, options)
         return jnp.where(result == lx.RESULTS.successful, x, jnp.nan)
 
     return lambda b: lax.custom_linear_solve(
         multiply,
         b,
-        solve=lambda _, b: solve(state, {}, b),
-        transpose_solve=lambda _, b: solve(*solver.transpose(state, {}), b),
+        solve=lambda _, b: solve(b, state, {}),
+        transpose_solve=lambda _, b: solve(b, *solver.transpose(state, {})),
     )
 
 

@@ -77,8 +77,8 @@ COUPLING = _table(
 class Interpolation(diffrax.AbstractLocalInterpolation):
     """The dense output of one step. Each leaf of `k` has the three rows of `DENSE @ u`."""
 
-    t0: Any
-    t1: Any
+    t0: Any  # type: ignore[misc]
+    t1: Any  # type: ignore[misc]
     y0: PyTree
     y1: PyTree
     k: PyTree

@@ -113,7 +113,7 @@ def _stages(
 
     # Each round evaluates the vector field for the next. Within one round, XLA would fuse it into
     # the solver's gather, where it isn't vectorized.
-    def stage(carry: tuple[jax.Array, jax.Array], row: tuple[jax.Array, ...]) -> tuple[Any, None]:
+    def stage(carry: tuple[jax.Array, jax.Array], row: tuple[Any, ...]) -> tuple[Any, None]:
         (u, value), (i, t, state, coupling, share) = carry, row
         b = rodas.GAMMA * (value + combine(coupling, u) + share * slope)
         u = lax.dynamic_update_index_in_dim(u, solve(b), i, 0)

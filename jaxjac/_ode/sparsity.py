@@ -56,7 +56,8 @@ def detect(term: diffrax.AbstractTerm, t: Any, y: PyTree, args: PyTree) -> Spars
     def increment(y: PyTree, t0: jax.Array, t1: jax.Array, arrays: PyTree) -> PyTree:
         term, args = eqx.combine(arrays, static)
         # Leaves only: the floats of a state that is an Equinox module are all unknowns.
-        return jax.tree.leaves(term.vf_prod(t0, treedef.unflatten(y), args, term.contr(t0, t1)))
+        y = jax.tree.unflatten(treedef, y)
+        return jax.tree.leaves(term.vf_prod(t0, y, args, term.contr(t0, t1)))
 
     leaves, treedef = jax.tree.flatten(y)
     try:
