@@ -102,12 +102,14 @@ def plot(solutions, path):
 
 
 def main(size=1000, path=None):
-    """A small size is a quick check, without the uniform points."""
+    """A small size is a quick check, without stabilization or the uniform points."""
     ts, points = np.linspace(0, 1.8, 37), draw(jax.random.key(100), START, max(size, 200))
     params = galerkin.fit(gaussians, random_gaussians(0), start, points)
     solutions = {}
     for sampler in (adaptive, uniform) if size >= 100 else (adaptive,):
-        solution = galerkin.solve(gaussians, advection, params, ts, points, sampler=sampler)
+        solution = galerkin.solve(
+            gaussians, advection, params, ts, points, sampler=sampler, stabilize=size >= 100
+        )
         last = error(solution.params, ts)[-1]
         print(f"{sampler.__name__}: error {last:.1e} at t = 1.8, in {solution.num_steps} steps")
         solutions[sampler.__name__] = solution

@@ -88,10 +88,9 @@ def plot(solution, truth, path):
 
 
 def main(size=100, path=None):
-    """A smaller size is a quick check: a narrower network, over a shorter time."""
-    scale = min(size / 100, 1)
-    ts, points = np.linspace(0, 4 * scale, 41), grid(4 * size)
-    mlp = random_network(0, width=max(int(24 * scale), 6))
+    """A smaller size is a quick check: a shallow network, over a shorter time."""
+    ts, points = np.linspace(0, 4 * min(size / 100, 1), 41), grid(4 * size)
+    mlp = random_network(0, depth=3 if size >= 100 else 1)
     mlp = galerkin.fit(network, mlp, start, points, lm_steps=100)
     solution = galerkin.solve(  # this network has room to spare, so it needs no stabilization
         network, allen_cahn, mlp, ts, points, columns=size, stabilize=False, progress=True

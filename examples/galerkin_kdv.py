@@ -105,7 +105,7 @@ def plot(solutions, path):
 
 
 def main(size=256, path=None):
-    """A smaller size is a quick check: the Gaussians alone, over a shorter time."""
+    """A smaller size is a quick check: the Gaussians alone, unstabilized, for a shorter time."""
     ts, points = np.linspace(0, 4 * min(size / 256, 1), 41), grid(max(3 * size, 384))
     models = [("10 Gaussians", gaussians, random_gaussians(0))]
     if size >= 128:
@@ -114,7 +114,9 @@ def main(size=256, path=None):
     solutions = []
     for name, model, guess in models:
         params = galerkin.fit(model, guess, start, points)
-        solution = galerkin.solve(model, kdv, params, ts, points, progress=True)
+        solution = galerkin.solve(
+            model, kdv, params, ts, points, stabilize=size >= 128, progress=True
+        )
         error = evaluate(model, solution)[2][-1]
         print(f"{name}: error {error:.1e} at t = {ts[-1]:g}, in {solution.num_steps} steps")
         solutions.append((name, model, solution))
