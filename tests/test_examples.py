@@ -18,6 +18,8 @@ CLAIMS = {
     "newton.py": r"Bratu.*True\n.*soap film.*True",
     "bundle_adjustment.py": r"(?s)chi-squared: (0\.9|1\.0)\d.*fit: 0\.0[12]",
     "two_losses.py": r"Mean: .* rose in [1-9]\d* steps\nUPGrad: .* rose in 0 steps",
+    "brusselator.py": r"they agree: True",
+    "fit_ode.py": r"within 0.1% of the truth: True",
     "two_processes.py": r"\(3, 16\), of which here: \(3, 8\)\nall-gather: False\nresidual: \S+e-1",
 }
 PAGES = [
