@@ -47,7 +47,7 @@ class Space:
 
     def ravel(self, leaves: Sequence[Any], dtype: Any) -> jax.Array:
         """Join the leaves, cast to `dtype`, into one vector."""
-        parts = [_unsharded(cast(leaf, dtype)).ravel() for leaf in leaves]
+        parts = [unsharded(cast(leaf, dtype)).ravel() for leaf in leaves]
         return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
 
     def unravel(self, vector: jax.Array) -> PyTree:
@@ -77,7 +77,11 @@ def cast(array: Any, dtype: Any) -> jax.Array:
     return jax.lax.convert_element_type(array, dtype)
 
 
-def _unsharded(array: jax.Array) -> jax.Array:
-    """Along a mesh's explicit axes, JAX can't type the slices and gathers that follow."""
+def unsharded(array: jax.Array) -> jax.Array:
+    """Replicated, as along a mesh's explicit axes JAX can't type the slices and gathers that follow."""
     sharding = jax.typeof(array).sharding
-    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+    return (
+        jax.reshard(array, sharding.update(spec=jax.P()))
+        if any(sharding.spec.partitions)
+        else array
+    )

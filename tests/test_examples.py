@@ -20,6 +20,9 @@ CLAIMS = {
     "two_losses.py": r"Mean: .* rose in [1-9]\d* steps\nUPGrad: .* rose in 0 steps",
     "brusselator.py": r"they agree: True",
     "fit_ode.py": r"within 0.1% of the truth: True",
+    "galerkin_kdv.py": r"10 Gaussians: error \S+e-0[4-9] at t = 0.25",
+    "galerkin_allen_cahn.py": r"16 of 97 columns: error \S+e-0[3-9]",
+    "galerkin_advection.py": r"adaptive: error \S+e-0[4-9] at t = 1.8",
     "two_processes.py": r"\(3, 16\), of which here: \(3, 8\)\nall-gather: False\nresidual: \S+e-1",
 }
 PAGES = [

@@ -56,7 +56,7 @@ def conjugate_gradients(
     unit = jnp.maximum(abs(b).max(), abs(g).max())  # squares of either must stay in range
     unit = jnp.where(unit > 0, unit, 1)
     b, g = b / unit, g / unit
-    diagonal = _diagonal(matrix)
+    diagonal = normal_diagonal(matrix)
     largest = jnp.where(diagonal.max() == 0, 1, diagonal.max())
     # The solution is the shortest only if the preconditioner keeps the null space to itself.
     # A multiple of the identity added to JᵀJ does, and a scaling of the columns doesn't.
@@ -98,7 +98,7 @@ def conjugate_gradients(
     return jnp.where(usable, end.x * unit, jnp.nan), ~converged
 
 
-def _diagonal(matrix: Blocks) -> jax.Array:
+def normal_diagonal(matrix: Blocks) -> jax.Array:
     """About the diagonal of JᵀJ: products of different terms are left out."""
     square = lambda x: x**2 if x.dtype == matrix.dtype else x
     return jax.tree.map(square, matrix).rmv(jnp.ones(matrix.shape[0], matrix.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from .._space import PyTree, Space, _unsharded
+from .._space import PyTree, Space, unsharded
 
 
 def compiled(function: Callable[..., Any], by_sample: bool = False) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ def unravel_like(tree: PyTree, vector: jax.Array) -> PyTree:
         sharding, (part,) = jax.typeof(like).sharding, varying_like(like, [part])
         return jax.reshard(part, sharding) if any(sharding.spec) else part
 
-    return jax.tree.map(typed, tree, Space.of(tree).unravel(_unsharded(vector)))
+    return jax.tree.map(typed, tree, Space.of(tree).unravel(unsharded(vector)))
 
 
 def varying_like(sample: PyTree, leaves: list[jax.Array]) -> list[jax.Array]:

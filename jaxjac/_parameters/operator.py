@@ -14,7 +14,7 @@ import numpy as np
 
 from .._errors import SparsityError
 from .._operators import Operator, Signature
-from .._operators.batching import batch_shape, new_marker
+from .._operators.marker import batch_shape, new_marker
 from .._space import PyTree, Space, cast
 from .._trace.call import is_tracer
 from .blocks import Blocks, index_dtype

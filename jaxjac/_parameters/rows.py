@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._space import _unsharded
+from .._space import unsharded
 from .._trace import Op, Program, bind
 from .._trace.convert import is_ref
 from .alignment import (
@@ -76,7 +76,7 @@ class _Rows:
 
     def _cut(self, value: _Value, tag: Aligned) -> jax.Array:
         """This row's slice. If the row has none, any slice of a constant will do."""
-        array, index = _unsharded(jnp.asarray(value.array)), self.row - tag.first
+        array, index = unsharded(jnp.asarray(value.array)), self.row - tag.first
         width = array.shape[tag.axis] // tag.losses
         part = lax.dynamic_slice_in_dim(
             array, index * width, width, tag.axis, allow_negative_indices=False

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._errors import SparsityError
-from .._space import _unsharded, cast, promote
+from .._space import cast, promote, unsharded
 
 
 class Aggregator(eqx.Module):
@@ -22,7 +22,7 @@ class Aggregator(eqx.Module):
                 f"{eqx.tree_pformat(gramian)}. For a Jacobian, use jaxjac.jac_to_grad; for several "
                 "Gramians, jax.vmap."
             )
-        return self._weigh(_unsharded(cast(gramian, promote([gramian.dtype, np.float32]))), key)
+        return self._weigh(unsharded(cast(gramian, promote([gramian.dtype, np.float32]))), key)
 
     @abc.abstractmethod
     def _weigh(self, gramian: jax.Array, key: jax.Array | None) -> jax.Array: ...

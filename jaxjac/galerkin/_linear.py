@@ -10,7 +10,7 @@ import numpy as np
 from .._errors import SparsityError
 from .._parameters import sample_jacobian
 from .._parameters.blocks import Blocks
-from .._parameters.iterative import _diagonal
+from .._parameters.iterative import normal_diagonal
 from .._parameters.least_squares import least_squares
 from .._space import PyTree, cast
 from .._trace.call import is_tracer
@@ -50,7 +50,7 @@ class Jacobian(NamedTuple):
 
     def diagonal(self) -> jax.Array:
         """About the diagonal of JᵀJ / points."""
-        return _diagonal(self.matrix) / self.n
+        return normal_diagonal(self.matrix) / self.n
 
 
 def checked_columns(columns: Any, size: int) -> int | jax.Array | None:
