@@ -77,11 +77,13 @@ def cast(array: Any, dtype: Any) -> jax.Array:
     return jax.lax.convert_element_type(array, dtype)
 
 
+def is_sharded(aval: Any) -> bool:
+    """Whether it lies along a mesh's explicit axes, where JAX can't type slices and gathers."""
+    spec = aval.sharding.spec if isinstance(aval, jax.core.ShapedArray) else jax.P()
+    return bool(spec.unreduced or spec.reduced or any(spec))
+
+
 def unsharded(array: jax.Array) -> jax.Array:
-    """Replicated, as along a mesh's explicit axes JAX can't type the slices and gathers that follow."""
-    sharding = jax.typeof(array).sharding
-    return (
-        jax.reshard(array, sharding.update(spec=jax.P()))
-        if any(sharding.spec.partitions)
-        else array
-    )
+    """The array, replicated along those axes."""
+    aval = jax.typeof(array)
+    return jax.reshard(array, aval.sharding.update(spec=jax.P())) if is_sharded(aval) else array

@@ -13,6 +13,7 @@ from .._detect.context import RULES, Context
 from .._detect.graph import MAX_SLOTS
 from .._detect.value import UNKNOWN, Value
 from .._pattern import Pattern
+from .._space import is_sharded
 from .._trace import Op, Program
 from .readout import band_reader, entry_reader
 from .steps import MAX_TERMS, Lanes, step
@@ -61,7 +62,7 @@ class Recorder:
         self.active = (
             findings.linearity.linear
             and max(side.source.size, side.target.size) >= SMALL
-            and not any(map(_is_sharded, types))
+            and not any(map(is_sharded, types))
             and all(map(self._is_plain, findings.program.ops))
         )
 
@@ -131,9 +132,3 @@ def _only_moves(op: Op, operands: Sequence[Value]) -> bool:
 def _ones(op: Op, *_: Any) -> list[Lanes]:
     """The lanes of seeds that were only moved. XLA would store a `roll` of ones."""
     return [[zeros_like_aval(aval) + 1] for aval in op.types]
-
-
-def _is_sharded(aval: Any) -> bool:
-    """Along a mesh's explicit axes, where JAX can't type the slices that lanes take."""
-    spec = aval.sharding.spec if isinstance(aval, jax.core.ShapedArray) else jax.P()
-    return any((*spec.partitions, spec.unreduced, spec.reduced))
