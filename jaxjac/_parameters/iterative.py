@@ -30,8 +30,9 @@ class _State(NamedTuple):
     x: jax.Array
     r: jax.Array  # b - J x
     s: jax.Array  # the residual of the normal equations
+    z: jax.Array  # s, preconditioned
     direction: jax.Array
-    energy: jax.Array  # s times the preconditioned s, a step ago
+    energy: jax.Array  # s z, a step ago
     gain: jax.Array  # the fall of the objective
     late_gain: jax.Array  # its part in the second half of the steps that are allowed
 
@@ -71,12 +72,14 @@ def conjugate_gradients(
         length = jnp.sqrt(_dot(state.r, state.r) + damping * _dot(state.x, state.x))
         noise = 4 * eps * (jnp.sqrt(largest + damping) * length + _norm(g))
         exact = (length <= eps * _norm(b)) & (_norm(g) == 0)
-        return jnp.where(exact, 0, _norm(state.s) - noise)
+        # Only the part of s along z counts. Once z is the rounding in s, magnified in the null
+        # space, a step would add any amount of that to x.
+        along = _dot(state.s, state.z) / jnp.where(state.z.any(), _norm(state.z), 1)
+        return jnp.where(exact, 0, along - noise)
 
     def step(state: _State) -> _State:
-        z = precondition(state.s)
-        energy = _dot(state.s, z)
-        direction = z + energy / state.energy * state.direction
+        energy = _dot(state.s, state.z)
+        direction = state.z + energy / state.energy * state.direction
         image = matrix.mv(direction)
         curvature = _dot(image, image) + damping * _dot(direction, direction)
         slope = _dot(state.s, direction)
@@ -84,10 +87,11 @@ def conjugate_gradients(
         x, r = state.x + size * direction, state.r - size * image
         s, gain = matrix.rmv(r) + g - damping * x, size * slope
         gains = state.gain + gain, state.late_gain + jnp.where(2 * state.steps > limit, gain, 0)
-        return _State(state.steps + 1, x, r, s, direction, energy, *gains)
+        return _State(state.steps + 1, x, r, s, precondition(s), direction, energy, *gains)
 
     s, limit = matrix.rmv(b) + g, 1000 + 10 * min(m, n)
-    start = _State(0, 0 * s, b + 0 * largest, s, 0 * s, 1 + 0 * s[0], 0 * s[0], 0 * s[0])
+    zero = 0 * s[0]
+    start = _State(0, 0 * s, b + 0 * largest, s, precondition(s), 0 * s, 1 + zero, zero, zero)
     end = lax.while_loop(lambda state: (error(state) > 0) & (state.steps < limit), step, start)
     # What is left to gain is the squared error of J x. The late steps estimate it, as in Hestenes
     # and Stiefel. Without g the residual bounds it, and with damping so does s.

@@ -43,6 +43,8 @@ def test_pmap(matrix):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_sharded_batch(matrix, kind):
+    if kind == AxisType.Explicit and jax.__version_info__ < (0, 10, 2):
+        pytest.skip("jax.grad itself can't type this model's gradient")
     mesh, weights = mesh_of(kind), draw(8)
     model, batch = fun, BATCH
     if kind == AxisType.Explicit:  # there JAX can't type a lookup with sharded indices

@@ -99,6 +99,8 @@ def test_sparse_rows(way, monkeypatch):
             got, want = flat(solve(params, x, b, damping)), reference(A, b, damping)
             close(A @ got, A @ want, 1e-9)
             close(got, want, 1e-3)
+    for other in draw(12, 400):  # rounding must not leave a trace in the null space
+        close(flat(solve(params, x, other, 0.0)), reference(A, other, 0.0), 1e-5)
     assert not flat(solve(params, even, 0 * b, 0.0)).any()
     assert np.isnan(flat(solve(params, even, b * np.nan, 0.0))).all()
 
