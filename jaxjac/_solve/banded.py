@@ -46,7 +46,8 @@ class Banded(SquareMethod):
             return by_vectors(factors, b)
 
         def by_scalars(factors: Factors, b: jax.Array) -> jax.Array:
-            x, first = _as_one_kernel(_by_scalars)(factors, b, transposed)
+            steps = (factors.swaps, factors.multipliers) if self.lower else ()
+            x, first = _as_one_kernel(_by_scalars)(steps, factors.rows, b, transposed)
             return lax.dynamic_update_slice(x, first, (0,))
 
         return lax.platform_dependent(factors, b, cpu=by_scalars, default=by_vectors)
@@ -54,6 +55,8 @@ class Banded(SquareMethod):
 
 def factor(rows: jax.Array, lower: int) -> Factors:
     """Factor the matrix whose entry (i, j) is `rows[i, lower + j - i]`."""
+    if lower == 0:  # it is its own U
+        return Factors(jnp.zeros_like(rows[:, 0], np.int32), rows[:, :0], rows)
     eliminate = functools.partial(_eliminate, lower=lower)
     if not _can_mark():
         return eliminate(rows)
@@ -80,12 +83,14 @@ def substitute(factors: Factors, b: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="transposed")
-def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> tuple[jax.Array, jax.Array]:
+def _by_scalars(
+    steps: tuple[jax.Array, ...], rows: jax.Array, b: jax.Array, transposed: bool
+) -> tuple[jax.Array, jax.Array]:
     """`substitute`, with a carry that stays in registers. Each row waits for the one before.
 
-    The solution's first element is returned again, as `_as_one_kernel` needs two results.
+    For `_as_one_kernel`'s sake, `steps` has the swaps and multipliers only if there is an L, and
+    the solution's first element is returned again.
     """
-    lower, width = factors.multipliers.shape[1], factors.rows.shape[1]
     scan = functools.partial(lax.scan, unroll=1 if COMPILES_SMALL_LOOPS else 4)
 
     def down(pending: list[jax.Array], step: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
@@ -99,16 +104,18 @@ def _by_scalars(factors: Factors, b: jax.Array, transposed: bool) -> tuple[jax.A
 
     def up(known: list[jax.Array], step: tuple[jax.Array, ...]) -> tuple[Any, jax.Array]:
         row, y = step
-        for i in range(width - 1, 0, -1):  # the newest unknown last
+        for i in range(len(known), 0, -1):  # the newest unknown last
             y -= row[i] * known[i - 1]
         x = y * (1 / row[0])  # the division need not wait
         return [x, *known][:-1], x
 
     def solve(b: jax.Array) -> jax.Array:
-        b = jnp.pad(b, (0, lower))
-        _, y = scan(down, [*b[:lower]], (factors.swaps, factors.multipliers, b[lower:]))
-        zeros = [jnp.zeros_like(b, shape=())] * (width - 1)
-        return scan(up, zeros, (factors.rows, y), reverse=True)[1]
+        if steps:
+            lower = steps[1].shape[1]
+            b = jnp.pad(b, (0, lower))
+            _, b = scan(down, [*b[:lower]], (*steps, b[lower:]))
+        zeros = [jnp.zeros_like(b, shape=())] * (rows.shape[1] - 1)
+        return scan(up, zeros, (rows, b), reverse=True)[1]
 
     x = apply_linear(solve, b, transposed)
     return x, x[:1]
@@ -128,8 +135,9 @@ def _as_one_kernel(jitted: Callable[..., Any]) -> Callable[..., Any]:
     """Give a call the mark that XLA gives to the loops it compiles as one kernel.
 
     Without it, versions before 0.12 run a loop an operation at a time, 15 times slower on a narrow
-    band. Such a kernel can't hold a large sum. And at least two of its results must be used: XLA
-    would share a large lone result among threads, and then fail to compile the call.
+    band. Such a kernel can't hold a large sum, and it must read every argument, or XLA aborts. And
+    at least two of its results must be used: XLA would share a large lone result among threads,
+    and then fail to compile the call.
     """
     if not _can_mark():
         return jitted

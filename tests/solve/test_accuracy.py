@@ -100,6 +100,9 @@ def test_bands_on_a_single_device():
         xs = jax.jit(jax.vmap(lambda one: jaxjac.BandedOperator(one, 6, 6).solve(b)))(bands)
         for one, x in zip(bands, np.asarray(xs)):
             np.testing.assert_allclose(x, scipy.linalg.solve_banded((6, 6), one, b), atol=1e-12)
+        upper = bands[0, 4:7]  # it has no L, and XLA aborts on a kernel with an unread argument
+        x = jax.jit(lambda one: jaxjac.BandedOperator(one, 0, 2).solve(b))(upper)
+        np.testing.assert_allclose(x, scipy.linalg.solve_banded((0, 2), upper, b), atol=1e-12)
     """
     env = {**os.environ, "JAX_ENABLE_X64": "1", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
