@@ -28,6 +28,12 @@ _OTHER_ADJOINTS = (
     "To differentiate without that matrix, pass adjoint=optimistix.ImplicitAdjoint(lineax.GMRES("
     "rtol, atol)) or adjoint=optimistix.RecursiveCheckpointAdjoint()."
 )
+_SINGLE = (
+    "The derivative of this fit solves with its Hessian, which is not finite, or is singular in "
+    "float32. Its condition number is about the square of the Jacobian's, so the fit itself may "
+    "succeed. Call jax.config.update('jax_enable_x64', True) and use float64; if the fit has no "
+    "unique solution, add residuals that pin it down."
+)
 
 
 class JacobianSolver(SparseSolver):
@@ -95,6 +101,15 @@ class HessianSolver(SparseSolver):
         if hessian.nnz > max(SMALL, GROWTH * jacobian.nnz):
             warn(_too_dense(jacobian, str(hessian.nnz)))
         return SparseSolver(hessian, self.method).init(operator, options)
+
+    def compute(
+        self, state: State, vector: PyTree, options: dict[str, Any]
+    ) -> tuple[PyTree, lx.RESULTS, dict[str, Any]]:
+        x, result, stats = super().compute(state, vector, options)
+        if jnp.finfo(state.matrix._dtype).bits < 64:  # lineax would raise, with other advice
+            finite = jnp.array([jnp.isfinite(b).all() for b in jax.tree.leaves(vector)]).all()
+            x, result = eqx.error_if((x, result), finite & (result == lx.RESULTS.singular), _SINGLE)
+        return x, result, stats
 
 
 class Refusal(SparseSolver):

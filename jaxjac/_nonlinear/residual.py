@@ -90,8 +90,9 @@ def _warn_if_dense(pattern: Pattern, call: Call) -> None:
     if 4 * pattern.nnz >= m * n:
         warn(
             f"The {m} × {n} Jacobian is {pattern.nnz / (m * n):.0%} full, so it is factored as a "
-            "dense matrix. jaxjac.explain(fn, y0, args) shows what fills it. If it must be dense, "
-            "call optimistix directly."
+            "dense matrix. jaxjac.explain(fn, y0, args) shows what fills it. A matrix in args "
+            "counts as full, whatever zeros it has: close over it, or pass a BCOO. If the Jacobian "
+            "must be dense, call optimistix directly."
         )
     elif 4 * int(lengths.max()) >= n and try_mode(call, "rev") is None:
         warn(

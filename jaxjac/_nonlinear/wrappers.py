@@ -171,7 +171,7 @@ def _check(solver: Any, adjoint: Any) -> None:
         )
     if not isinstance(solver, optx.AbstractIterativeSolver):
         raise TypeError(
-            f"Expected an optimistix solver, such as Newton(rtol=1e-8, atol=1e-8), not {solver!r}. "
+            f"Expected an optimistix solver, such as Newton(rtol=1e-5, atol=1e-5), not {solver!r}. "
             "The arguments are (fn, solver, y0, args), and a lineax solver goes in linear_solver=."
         )
     if not isinstance(adjoint, optx.AbstractAdjoint):

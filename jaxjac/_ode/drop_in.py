@@ -56,6 +56,8 @@ def diffeqsolve(
 
     The other arguments and the result are diffrax's.
     """
+    if isinstance(solver, type):
+        raise TypeError(f"The solver must be an instance, not a class: write {solver.__name__}().")
     given = Sparsity.of(sparsity)
 
     def find(term: Any, own: Any) -> Sparsity | None:

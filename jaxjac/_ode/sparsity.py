@@ -70,7 +70,8 @@ def detect(term: diffrax.AbstractTerm, t: Any, y: PyTree, args: PyTree) -> Spars
         warn(
             f"The {n} × {n} Jacobian of this vector field has {pattern.nnz} entries, so each step "
             "factors a dense matrix. jaxjac.explain(lambda y: f(t0, y, args), y0) names the lines "
-            "that make it so. If that is expected, pass the pattern as sparsity=."
+            "that make it so. A matrix in args counts as full, whatever zeros it has: close over "
+            "it, or pass a BCOO. If a dense Jacobian is expected, pass the pattern as sparsity=."
         )
     return Sparsity(pattern, given=False)
 

@@ -158,7 +158,7 @@ def test_solvers_that_stay_dense_warn(handed):
 @pytest.mark.once
 def test_a_dense_jacobian_warns_or_is_refused(handed):
     centered = lambda y, p: y - y.mean() * p
-    with pytest.warns(SparsityWarning, match="100% full"):
+    with pytest.warns(SparsityWarning, match=r"100% full.*A matrix in args"):
         handed(NEWTON, centered, np.zeros(512))
     with pytest.raises(SparsityError, match="max_nnz"):
         handed(NEWTON, centered, np.zeros(20_000))
@@ -215,6 +215,14 @@ def test_reverse_mode_only(handed):
     shared = lambda y, p: reverse_square(y) - y[0]
     with pytest.warns(SparsityWarning, match="needs 200 passes"):
         handed(LM, shared, np.zeros(200), options={"jac": "bwd"})
+
+
+@pytest.mark.once
+def test_a_hessian_that_is_singular_in_float32_names_the_remedy():
+    hessian = lx.MatrixLinearOperator(jnp.diag(jnp.array([1, 0], "float32")))
+    solver = linear.HessianSolver(np.eye(2, dtype=bool))
+    with pytest.raises(eqx.EquinoxRuntimeError, match=r"singular in float32.*jax_enable_x64"):
+        lx.linear_solve(hessian, jnp.ones(2, "float32"), solver)
 
 
 def test_wrong_arguments():

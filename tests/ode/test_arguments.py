@@ -171,6 +171,11 @@ def test_a_field_with_no_forward_mode():
         solve(diffrax.Kvaerno3(), diffrax.ODETerm(lambda t, y, _: -identity(y)))
 
 
+def test_a_solver_that_was_not_called():
+    with pytest.raises(TypeError, match=r"write Rosenbrock\(\)"):
+        jaxjac.diffeqsolve(CHAIN, Rosenbrock, 0, 1, 0.1, Y0)
+
+
 def test_diffrax_explains_a_bare_function():
     with pytest.raises(ValueError, match="Terms are not compatible"):
         solve(Rosenbrock(), chain)
