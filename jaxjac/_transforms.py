@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
+
 from ._detect import DEFAULT_MAX_NNZ, detect, hessian_symmetry, messages
 from ._errors import SparsityError
 from ._evaluate import evaluate
 from ._modes import first_supported
 from ._pattern import Pattern, union
-from ._plan import Options, make_plan
+from ._plan import NAMES, Options, make_plan
 from ._space import Space
 from ._trace import Call
 
@@ -172,6 +174,11 @@ def _transform(
         raise TypeError(
             f"Expected a function to differentiate, but got {fun!r}. As a decorator, give the "
             "options by keyword: @sparse_jacfwd(argnums=1)."
+        )
+    if isinstance(argnums, float) or eqx.is_inexact_array(argnums):
+        raise TypeError(
+            "argnums must be integers. A transform returns a function, so give the point to that: "
+            f"{NAMES[options.mode]}(f)(x)."
         )
 
     @functools.wraps(fun, updated=())

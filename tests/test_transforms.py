@@ -361,3 +361,8 @@ def test_misuse():
         sparse_jacfwd(ring, has_aux=True)(normal(2))
     with pytest.raises(TypeError, match="by keyword"):
         sparse_jacfwd(1)
+
+
+def test_a_point_in_place_of_argnums():
+    with pytest.raises(TypeError, match=r"sparse_jacfwd\(f\)\(x\)"):
+        sparse_jacfwd(stencil, normal(3))
