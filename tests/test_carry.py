@@ -194,6 +194,7 @@ def test_under_vmap_and_grad(carried):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.once
 def test_random_program(seed, carried, monkeypatch):
     with_bodies = programs.branch, programs.call, programs.scan, programs.while_loop
     monkeypatch.setattr(programs, "STEPS", [x for x in programs.STEPS if x not in with_bodies])

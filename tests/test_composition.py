@@ -29,6 +29,7 @@ MAPS = {
 @MODES
 @FORMATS
 @pytest.mark.parametrize("name", MAPS)
+@pytest.mark.once
 def test_maps(transform, dense, format, name):
     xs = normal(4, 4)  # four devices, and a batch that can't be told from a side by its size
     got = MAPS[name](transform(stencil, format=format))(xs)

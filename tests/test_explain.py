@@ -14,6 +14,8 @@ from jaxjac import explain
 
 from .helpers import normal, ring, stencil
 
+pytestmark = pytest.mark.once
+
 matplotlib.use("Agg")
 
 

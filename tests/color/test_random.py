@@ -8,6 +8,8 @@ from jaxjac._color import choose, color, lower_bound
 
 from .validator import fewest, validate, validate_large
 
+pytestmark = pytest.mark.once
+
 
 def random_matrix(seed, symmetric, largest=30):
     """Scattered or banded, with some rows and columns made dense and some emptied."""

@@ -54,6 +54,8 @@ import numpy as np, scipy.sparse as sparse
 from jaxjac import Pattern
 from jaxjac._color import color, period
 
+pytestmark = pytest.mark.once
+
 line = Pattern.banded(300, 1, 1).to_scipy()
 holed, grid = sparse.block_diag([line] * 300), sparse.kronsum(line * 1, line * 1)
 for mode in "fwd", "rev", "auto", "symmetric":

@@ -91,6 +91,7 @@ def test_band_factors_are_stable_without_refinement(n, lower, upper):
     assert backward_error(matrix, x, np.ones(n)) < 1e-15
 
 
+@pytest.mark.once
 def test_bands_on_a_single_device():
     """There the factorization is compiled as one kernel. The other tests run with four."""
     code = """if True:
@@ -137,6 +138,7 @@ def test_iterative_on_poisson_convection_and_an_indefinite_matrix():
 
 
 @pytest.mark.parametrize("name", PATHS)
+@pytest.mark.once
 def test_failures_and_extreme_scales(name):
     structure, method = PATHS[name]
     good = filled(structure, shift=6)
@@ -176,6 +178,7 @@ def test_an_ill_conditioned_matrix_is_not_taken_for_singular(n, dtype, rtol):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", ["reordered", "bordered"])
+@pytest.mark.once
 def test_rows_in_very_different_units(name, transposed):
     """With `transposed`, the factors are those of a matrix whose columns differ so."""
     good, solver = filled(PATHS[name][0], shift=6), SparseSolver()
@@ -229,6 +232,7 @@ def differences(n, order):
     ],
     ids=["qr", "augmented", "normal equations with long rows"],
 )
+@pytest.mark.once
 def test_least_squares_and_least_norm(structure, dtype):
     matrix, solver = filled(structure, dtype, shift=4), SparseSolver()
     b, c = (normal(size, dtype) for size in matrix.shape)

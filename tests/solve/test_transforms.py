@@ -26,6 +26,7 @@ def dense(values, pattern):
 
 
 @pytest.mark.parametrize("name", sorted(set(PATHS) - {"diagonal", "banded", "reordered"}))
+@pytest.mark.once
 def test_one_state_serves_the_adjoint_for_batches_of_matrices_and_vectors(name):
     structure, method = PATHS[name]
     values, pattern = values_and_pattern(structure, np.complex128)
@@ -50,6 +51,7 @@ def test_one_state_serves_the_adjoint_for_batches_of_matrices_and_vectors(name):
     [PATHS["banded"], PATHS["superlu"], (scattered(7, 4), "auto")],
     ids=["banded", "superlu", "least squares"],
 )
+@pytest.mark.once
 def test_derivatives_to_second_order(structure, method):
     values, pattern = values_and_pattern(structure)
     point = values, normal(pattern.shape[0])
