@@ -52,8 +52,8 @@ def work(n, rank, address):
     error = jax.jit(lambda u, source: abs(residual(u, source)).max())(u, source)
     gathers = "all-gather" in newton_step.lower(u, source).compile().as_text()
     if rank == 0:
-        print(f"bands: {J.bands.shape}, of which here: {J.bands.addressable_data(0).shape}")
-        print(f"all-gather: {gathers}\nresidual: {error:.1e}")
+        shapes = f"{J.bands.shape}, of which here: {J.bands.addressable_data(0).shape}"
+        print(f"bands: {shapes}\nall-gather: {gathers}\nresidual: {error:.1e}")
 
 
 def main(n=2**20):
