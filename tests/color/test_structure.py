@@ -14,6 +14,8 @@ from . import patterns
 from .patterns import box, cross, stencil
 from .validator import validate, validate_large
 
+pytestmark = pytest.mark.once
+
 
 def colors(matrix, mode="fwd", effort="auto"):
     coloring = color(matrix, mode, effort)
@@ -53,8 +55,6 @@ import sys, tracemalloc
 import numpy as np, scipy.sparse as sparse
 from jaxjac import Pattern
 from jaxjac._color import color, period
-
-pytestmark = pytest.mark.once
 
 line = Pattern.banded(300, 1, 1).to_scipy()
 holed, grid = sparse.block_diag([line] * 300), sparse.kronsum(line * 1, line * 1)
